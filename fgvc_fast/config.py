@@ -1,0 +1,123 @@
+"""The one typed configuration behind `train()`, the command and YAML files."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from fgvc_fast.validation import InputError, check_range
+
+DEFAULT_IMAGE_SIZE = 448
+
+Augmentation = Literal[
+    "crop", "flip", "vertical_flip", "affine", "blur", "noise", "colour", "sharpness", "auto_augment"
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of training with its own optimiser state, warm-up and schedule.
+
+    Args:
+        share: Its length, relative to the other phases.
+        freeze_backbone: Train only the layers that the method adds.
+        lr_scale: Factor on both learning rates.
+        weight_decay: Replaces the run's weight decay.
+    """
+
+    share: float = 1.0
+    freeze_backbone: bool = False
+    lr_scale: float = 1.0
+    weight_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        check_range(1e-6, share=self.share)
+        check_range(0, lr_scale=self.lr_scale, weight_decay=self.weight_decay)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Settings of a training run. The recipe adapts those that you leave out to the model, weights and data.
+
+    Args:
+        model: The method; `fgvc-fast info` lists them with their options.
+        options: The model's own options, as in --options.pooling=max.
+        data: CUB-200-2011, or a folder per class. Without it, the built-in generated images.
+        out: Folder for the model and result. Without it, a new one under runs/.
+        recipe: Good results in few epochs, or the paper's settings.
+        dataset: Whose settings the recipe uses, where they differ. Without it, told from the data's layout.
+        backbone: A timm name such as resnet50.tv_in1k. Without it, the paper's.
+        pretrained: Start from the backbone's published weights.
+        image_size: Side of the square that the model sees.
+        resize_ratio: Images are resized to image_size times this, then cropped.
+        keep_aspect: Resize the short side instead of both sides.
+        augment: Random changes to training images. Without "crop", the crop is central.
+        holdout: Share of each class's training images to score on, in place of the data's own held-out splits.
+        epochs: Passes over the training images, all phases together.
+        batch_size: Images in a step.
+        optimizer: SGD has momentum 0.9.
+        lr: Peak learning rate of the backbone.
+        head_lr: Peak learning rate of the layers that the method adds. Without it, lr.
+        weight_decay: SGD decays every parameter; AdamW spares biases and normalisation layers.
+        clip_grad_norm: Limit on the norm of the whole gradient.
+        warmup: Share of each phase in which the rates rise from zero.
+        schedule: How the rates fall in each phase.
+        decay_every: The step and exponential schedules multiply by decay_factor in this many epochs.
+        decay_at: The milestones schedule multiplies by decay_factor at these shares of the phase.
+        decay_factor: See decay_every and decay_at.
+        phases: Stretches of training, as in [{share: 1, freeze_backbone: true}, {share: 2}].
+        seed: Seeds the new weights, the order of images and the augmentation.
+        device: Such as cpu or cuda:1. Without it, a GPU if there is one.
+        precision: auto is bfloat16 where the hardware has it, else float32.
+        compile: Compile the whole objective. Without it, only on a GPU.
+        workers: Loader processes. Without it, up to 8 on a GPU and none on the CPU.
+        log_every: Steps between reads of the losses, each of which waits for the device.
+    """
+
+    model: str = "plain"
+    options: dict[str, Any] = field(default_factory=dict)
+    data: Path | None = None
+    out: Path | None = None
+    recipe: Literal["default", "paper"] = "default"
+    dataset: Literal["builtin", "cub", "cars", "dogs", "aircraft", "other"] | None = None
+
+    backbone: str | None = None
+    pretrained: bool = True
+    image_size: int = DEFAULT_IMAGE_SIZE
+    resize_ratio: float = 1.34
+    keep_aspect: bool = False
+    augment: tuple[Augmentation, ...] = ("crop", "flip")
+    holdout: float | None = None
+
+    epochs: int = 15
+    batch_size: int = 16
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: float = 1e-4
+    head_lr: float | None = None
+    weight_decay: float = 0.05
+    clip_grad_norm: float | None = None
+    warmup: float = 0.1
+    schedule: Literal["cosine", "step", "exponential", "milestones"] = "cosine"
+    decay_every: float = 30.0
+    decay_at: tuple[float, ...] = ()
+    decay_factor: float = 0.1
+    phases: tuple[Phase, ...] = (Phase(),)
+
+    seed: int = 0
+    device: str | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool | None = None
+    workers: int | None = None
+    log_every: int = 20
+
+    def __post_init__(self) -> None:
+        check_range(1, epochs=self.epochs, batch_size=self.batch_size, log_every=self.log_every)
+        check_range(1, 4, resize_ratio=self.resize_ratio)
+        check_range(0, lr=self.lr, head_lr=self.head_lr, weight_decay=self.weight_decay, workers=self.workers)
+        check_range(0, 2**32 - 1, seed=self.seed)
+        check_range(1e-6, clip_grad_norm=self.clip_grad_norm, decay_every=self.decay_every)
+        check_range(0, 1, warmup=self.warmup, decay_factor=self.decay_factor)
+        check_range(0.01, 0.9, holdout=self.holdout)
+        for share in self.decay_at:
+            check_range(0, 1, decay_at=share)
+        if not self.phases:
+            raise InputError("phases must hold at least one phase")

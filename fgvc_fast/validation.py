@@ -1,0 +1,50 @@
+"""Checks on what users give us, and the error that reports a failed one."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jsonargparse
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Settings = TypeVar("Settings", bound="DataclassInstance")
+
+
+class InputError(ValueError):
+    """A setting, data set or file cannot be used. The message is one line and says why."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(line.strip() for line in message.splitlines()))
+
+
+def check_name(kind: str, name: str, known: Collection[str]) -> None:
+    """Refuse a name that is not known, suggesting the nearest ones."""
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known) or sorted(known)[:30]
+        raise InputError(f"unknown {kind} {name!r}; try {', '.join(nearest)}")
+
+
+def check_range(low: float, high: float = math.inf, **values: float | None) -> None:
+    """Refuse any value that is set and is not a finite number in [low, high]."""
+    for name, value in values.items():
+        if value is not None and not (math.isfinite(value) and low <= value <= high):
+            wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise InputError(f"{name} must be {wanted}, got {value}")
+
+
+def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str) -> Settings:
+    """Make the dataclass `schema` from plain values, checking names and types. None stands for the default."""
+    names = [field.name for field in dataclasses.fields(schema)]
+    for name in values:
+        check_name(kind, name, names)
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(schema)
+    try:
+        parsed = parser.instantiate(parser.parse_object({k: v for k, v in values.items() if v is not None}))
+    except jsonargparse.ArgumentError as error:
+        raise InputError(str(error).replace("Parser key", kind)) from None
+    return schema(**{name: parsed[name] for name in names})
