@@ -1,0 +1,99 @@
+"""timm backbones by name. Widths and grids are measured from them, never written down."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+import torch
+from timm.models import PretrainedCfg
+from timm.models.resnet import BasicBlock, Bottleneck
+from torch import Tensor, nn
+
+from fgvc_fast.validation import InputError, check_name
+
+ResidualBlock = BasicBlock | Bottleneck
+
+
+def pretrained_config(name: str) -> PretrainedCfg:
+    """What timm records about a backbone's weights."""
+    architecture, tag = timm.models.split_model_name_tag(name)
+    if not timm.is_model(architecture):
+        check_name("backbone", architecture, timm.list_models())
+    if tag:
+        check_name("backbone", name, timm.list_models(f"{architecture}.*", include_tags=True))
+    return timm.get_pretrained_cfg(name) or PretrainedCfg()
+
+
+def full_name(name: str) -> str:
+    """`name` with the tag of the weights that timm takes it to mean."""
+    tag = pretrained_config(name).tag
+    return f"{name}.{tag}" if tag and "." not in name else name
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """Which backbone to build, and for what input."""
+
+    name: str
+    pretrained: bool
+    image_size: int
+
+    def unsuitable(self, reason: str) -> InputError:
+        """The error that refuses this backbone."""
+        return InputError(f"backbone {self.name!r} does not suit this model: {reason}")
+
+    def create(self, **arguments: Any) -> Any:
+        """Build the timm network, without its classifier."""
+        try:
+            return timm.create_model(self.name, pretrained=self.pretrained, num_classes=0, **arguments)
+        except OSError as error:
+            raise InputError(f"cannot get the weights of backbone {self.name!r}: {error}") from error
+        except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+            raise self.unsuitable(f"timm cannot build it with {arguments}: {error}") from error
+
+    def probe(self, network: nn.Module, image_size: int | None = None) -> Any:
+        """The network's output for one blank image. Its statistics and mode stay as they were."""
+        size, was_training = image_size or self.image_size, network.training
+        try:
+            with torch.no_grad():
+                return network.eval()(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise self.unsuitable(f"it fails on {size}-pixel images: {error}") from error
+        finally:
+            network.train(was_training)
+
+
+class ConvBackbone(nn.Module):
+    """The maps [B, C, H, W] of `count` consecutive stages of a convolutional network, shallowest first.
+
+    They end at the last stage, or `skip` stages before it. `arguments` go to timm.
+    """
+
+    def __init__(self, spec: BackboneSpec, count: int = 1, *, skip: int = 0, **arguments: Any) -> None:
+        super().__init__()
+        if pretrained_config(spec.name).fixed_input_size:
+            raise spec.unsuitable("it needs a convolutional network that takes any image size")
+        skip += spec.name.startswith("vgg")  # timm counts VGG's last pooling layer as a stage
+        self.spec = spec
+        self.net = spec.create(features_only=True, out_indices=tuple(range(-count - skip, -skip)), **arguments)
+        self.channels: list[int] = self.net.feature_info.channels()
+        self.stride: int = self.net.feature_info.reduction()[-1]
+        maps = spec.probe(self.net)
+        if [stage.shape[1] for stage in maps] != self.channels:
+            raise spec.unsuitable("it needs feature maps with the channels first")
+        self.grid: int = maps[-1].shape[-1]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.net(images)
+
+    def residual_stages(self) -> list[nn.Sequential]:
+        """The stages of a ResNet or ResNeXt, for methods that change its blocks. Other networks are refused."""
+        stages = [stage for stage in self.net.children() if isinstance(stage, nn.Sequential)]
+        stages = [stage for stage in stages if all(isinstance(block, ResidualBlock) for block in stage)]
+        if not stages:
+            raise self.spec.unsuitable("it needs the residual blocks of timm's ResNet family")
+        return stages
+
+    def residual_blocks(self) -> list[ResidualBlock]:
+        """Every block of `residual_stages`."""
+        return [block for stage in self.residual_stages() for block in stage if isinstance(block, ResidualBlock)]

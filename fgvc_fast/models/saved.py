@@ -1,0 +1,65 @@
+"""The saved model: one safetensors file whose header says how to rebuild it. Loading runs no code from it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+
+from fgvc_fast import __version__
+from fgvc_fast.data import Preprocessing
+from fgvc_fast.models.base import Model
+from fgvc_fast.models.registry import create_model
+from fgvc_fast.validation import InputError, build_settings
+
+HEADER_KEY = "fgvc_fast"
+FORMAT_VERSION = 1
+
+
+def save(model: Model[Any], path: str | Path) -> None:
+    """Write weights, options, class names and preprocessing. The file appears whole or not at all."""
+    header = {
+        "format_version": FORMAT_VERSION,
+        "library_version": __version__,
+        "model": model.spec.name,
+        "backbone": model.spec.backbone.name,
+        "image_size": model.spec.backbone.image_size,
+        "options": asdict(model.options),  # all of them, so that a later change of default cannot alter the model
+        "classes": model.classes,
+        "preprocessing": asdict(model.preprocessing),
+    }
+    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+    partial = Path(f"{path}.partial")
+    try:
+        partial.write_bytes(safetensors.torch.save(weights, {HEADER_KEY: json.dumps(header, default=str)}))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: str | Path) -> Model[Any]:
+    """Rebuild a saved model, on the CPU and in eval mode, with its `classes` and `preprocessing`."""
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            header = json.loads((file.metadata() or {})[HEADER_KEY])
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if header["format_version"] > FORMAT_VERSION:
+            raise InputError(f"its format {header['format_version']} is newer than this fgvc_fast reads; upgrade")
+        model = create_model(
+            header["model"],
+            len(header["classes"]),
+            backbone=header["backbone"],
+            pretrained=False,
+            image_size=header["image_size"],
+            **header["options"],
+        )
+        model.classes = header["classes"]
+        model.preprocessing = build_settings(Preprocessing, header["preprocessing"], "preprocessing field")
+        model.load_state_dict(weights)
+    except KeyError as error:
+        raise InputError(f"{path} is not a saved fgvc_fast model: its header lacks {error}") from None
+    except (OSError, ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot load model {path}: {error}") from error
+    return model.eval()
