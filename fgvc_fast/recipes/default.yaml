@@ -1,0 +1,27 @@
+# Good results in few epochs. Whatever no rule sets keeps its default from TrainConfig.
+
+# The built-in data train a small network from scratch, so that nothing is downloaded.
+- when: {dataset: [builtin], backbone: [unset], model: [transfg, trs_deit]}
+  set: {backbone: vit_tiny_patch16_224, pretrained: false}
+- when: {dataset: [builtin], backbone: [unset], model: [baran]}
+  set: {backbone: resnext50_32x4d, pretrained: false, options: {resnext29: true}}
+- when: {dataset: [builtin], backbone: [unset]}
+  set: {backbone: resnet10t, pretrained: false}
+- when: {dataset: [builtin]}
+  set: {image_size: 64, resize_ratio: 1.125, epochs: 6}
+
+# AdamW's steps do not scale with the weights, so the backbone's rate follows how they were trained.
+- set: {lr: 1.0e-4, head_lr: 2.0e-3}
+- when: {weights: ["*.a1_*", "*.a1h_*", "*.a2_*", "*.a3_*"]}  # trained with LAMB, which leaves large weights
+  set: {lr: 1.0e-3, head_lr: 5.0e-3}
+- when: {weights: ["vit_*", "deit*", "beit*", "eva*", "swin*", "vgg*"]}
+  set: {lr: 5.0e-5}
+- when: {weights: [none]}
+  set: {lr: 1.0e-3}
+
+- when: {model: [bcnn]}
+  set: {head_lr: 5.0e-3, phases: [{share: 1, freeze_backbone: true}, {share: 5}]}
+- when: {model: [cal]}  # its features are scaled by 100
+  set: {head_lr: 2.0e-4}
+- when: {model: [mc_loss], weights: [none]}
+  set: {options: {mc_weight: 1.5}}

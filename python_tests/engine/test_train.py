@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+from torch.testing import assert_close
+
+import fgvc_fast
+from fgvc_fast.data import builtin, read_image
+from fgvc_fast.validation import InputError
+
+
+@pytest.fixture(scope="module")
+def birds(tmp_path_factory):
+    """Three classes: 9 training images, so that a batch of 4 leaves one over, and 6 test images."""
+    root = tmp_path_factory.mktemp("鸟 birds")
+    for seed in range(15):
+        folder = root / ("train" if seed < 9 else "test") / f"species {seed % 3}"
+        folder.mkdir(parents=True, exist_ok=True)
+        builtin.draw_bird(seed % 3, seed).save(folder / f"{seed}.png")
+    return root
+
+
+@pytest.fixture
+def train(birds, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny = {"backbone": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1, "batch_size": 4}
+    fixed = {"data": birds, "device": "cpu", "precision": "float32"}
+    return lambda **settings: fgvc_fast.train(**tiny | fixed | settings)
+
+
+def weights(result):
+    return fgvc_fast.load(result.checkpoint).state_dict()
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+@pytest.mark.parametrize("name", fgvc_fast.list_models())
+def test_every_model_trains_through_the_one_loop(train, birds, name, recipe):
+    settings = {"backbone": "test_vit"} if name in ("transfg", "trs_deit") else {}
+    if name == "baran":
+        settings = {"backbone": "resnet14t", "options": {"cardinality": 2, "group_width": 4}}
+    result = train(model=name, recipe=recipe, **settings)
+
+    # The saved file alone reproduces the reported score.
+    model, files = fgvc_fast.load(result.checkpoint), sorted(birds.glob("test/*/*.png"))
+    predicted = model(torch.stack([model.preprocessing(read_image(file)) for file in files])).argmax(1)
+    right = [model.classes[label] == file.parent.name for label, file in zip(predicted, files, strict=True)]
+    assert result.top1 == pytest.approx(100 * sum(right) / 6)
+    assert ("8_views" in result.scores["test"]) == (name == "cal" and recipe == "paper")
+
+
+def test_it_learns_the_builtin_data(tmp_path, device):
+    settings = {"backbone": "test_resnet", "pretrained": False, "epochs": 3, "lr": 3e-3}
+    assert fgvc_fast.train(model="cse", device=device, out=tmp_path, **settings).top1 > 80  # chance is 12.5
+
+
+def test_the_result_file_and_configuration_repeat_the_run(train):
+    first = train(model="bcnn", epochs=2)
+    record = json.loads(first.checkpoint.with_name("result.json").read_text())
+    assert (record["format_version"], record["top1"], record["split"]) == (1, first.top1, "test")
+    assert record["scores"]["test"]["standard"]["images"] == 6
+    assert [epoch["epoch"] for epoch in record["history"]] == [1, 2]
+
+    again = fgvc_fast.train(**yaml.safe_load(first.checkpoint.with_name("config.yaml").read_text()))
+    assert [result.checkpoint.parent.name for result in (first, again)] == ["bcnn-1", "bcnn-2"]
+    assert_close(weights(again), weights(first), rtol=0, atol=0)
+
+
+def test_a_compiled_run_matches_an_eager_one(train):
+    settings = {"model": "cse", "optimizer": "sgd", "lr": 1e-3}
+    eager, compiled = train(compile=False, **settings), train(compile=True, **settings)
+    assert compiled.history[0]["losses"] == pytest.approx(eager.history[0]["losses"], rel=1e-4)
+    assert_close(weights(compiled), weights(eager), rtol=1e-3, atol=1e-4)
+
+
+def test_the_native_kernels_do_the_work(train):
+    with fgvc_fast.use_backend("auto"), torch.profiler.profile() as profile:
+        train(model="osme_mamc")
+    ran = " ".join(event.key for event in profile.key_averages())
+    assert "fgvc_fast::multi_excite" in ran
+    assert "fgvc_fast::npair_loss" in ran
+
+
+def test_a_frozen_phase_trains_only_the_head(train):
+    untrained, frozen = weights(train(lr=0, head_lr=0)), weights(train(phases=[{"freeze_backbone": True}]))
+    thawed = weights(train(phases=[{"freeze_backbone": True}, {"share": 1}]))
+    assert not torch.equal(frozen["classifier.weight"], untrained["classifier.weight"])
+    assert torch.equal(frozen["backbone.bn1.weight"], untrained["backbone.bn1.weight"])
+    assert not torch.equal(thawed["backbone.bn1.weight"], untrained["backbone.bn1.weight"])
+
+
+def test_test_labels_do_not_affect_the_model(train, birds, tmp_path):
+    shuffled = shutil.copytree(birds, tmp_path / "shuffled")
+    for file in shuffled.glob("test/species 0/*"):
+        file.rename(shuffled / "test" / "species 1" / file.name)
+    assert_close(weights(train(data=shuffled, epochs=2)), weights(train(epochs=2)), rtol=0, atol=0)
+
+
+def test_loader_processes(train):
+    assert train(workers=1).scores["test"]["standard"].images == 6
+
+
+def test_a_run_never_overwrites_another_but_a_failed_one_can_be_retried(train, tmp_path):
+    with pytest.raises(FloatingPointError, match=r"the cross_entropy loss is nan at step \d"):
+        train(out=tmp_path / "run", optimizer="sgd", lr=1e30)
+    checkpoint = train(out=tmp_path / "run").checkpoint
+    saved = checkpoint.read_bytes()
+    with pytest.raises(InputError, match="already holds a run"):
+        train(out=tmp_path / "run", seed=1)
+    assert checkpoint.read_bytes() == saved
+
+
+def test_a_broken_test_image_stops_the_run_before_training(train, birds, tmp_path):
+    broken = shutil.copytree(birds, tmp_path / "broken")
+    (broken / "test" / "species 0" / "9.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"9\.png"):
+        train(data=broken, out=tmp_path / "run")
+    assert list((tmp_path / "run").iterdir()) == []
