@@ -1,0 +1,130 @@
+// Passes over dense [B, C, H, W] maps, written once for both layouts.
+#pragma once
+
+#include "kernels/cpu/matrix.h"
+
+namespace fgvc::FGVC_ISA {
+
+struct MapShape {
+  int64_t batch, channels, positions;
+  bool channels_last;
+
+  // Throws unless `maps` is dense in one of the two layouts.
+  explicit MapShape(const Tensor& maps)
+      : batch(maps.sizes[0]),
+        channels(maps.sizes[1]),
+        positions(maps.sizes[2] * maps.sizes[3]),
+        channels_last(maps.strides[1] == 1 && channels > 1) {
+    const int64_t step = channels_last ? channels : 1;
+    const int64_t dense[] = {size(), channels_last ? 1 : positions, maps.sizes[3] * step, step};
+    for (int axis = 0; axis < 4; ++axis) {
+      if (maps.sizes[axis] > 1 && maps.strides[axis] != dense[axis]) throw std::invalid_argument("maps must be dense");
+    }
+  }
+
+  int64_t size() const { return channels * positions; }
+
+  // One image of `maps` as [channels, positions]. It has this layout, but its own channel count.
+  Matrix planes(const Tensor& maps, int64_t image) const {
+    const int64_t count = maps.sizes[1];
+    return channels_last ? row_major(maps, positions, count, image).t() : row_major(maps, count, positions, image);
+  }
+};
+
+// One vector's place in an image. Its lanes run along the channels if `channels_last`, or else along the positions.
+template <bool channels_last, class Count>
+struct Site {
+  static constexpr bool kChannelsLast = channels_last;
+  int64_t image, channel, position;
+  int64_t offset;  // from the start of the image
+  Count count;
+
+  // The lanes' entries in an array indexed by channel.
+  template <class T>
+  FGVC_INLINE Vec per_channel(const T* values) const {
+    if constexpr (channels_last) return load(values + channel, count);
+    return splat(float(values[channel]));
+  }
+
+  FGVC_INLINE IntVec positions() const { return (channels_last ? IntVec{} : lane_indices()) + int32_t(position); }
+};
+
+template <bool channels_last, class Body>
+[[gnu::flatten]] void sweep_lines(const MapShape shape, int64_t begin, int64_t end, const Body body) {
+  const int64_t lines = channels_last ? shape.positions : shape.channels, length = shape.size() / lines;
+  int64_t image = begin / lines, line = begin % lines;
+  for (int64_t index = begin; index < end; ++index) {
+    for_overlapping_vectors(length, [&](int64_t i, auto count) {
+      body(Site<channels_last, decltype(count)>{image, channels_last ? i : line, channels_last ? line : i,
+                                                line * length + i, count});
+    });
+    if (++line == lines) line = 0, ++image;
+  }
+}
+
+// Calls body(site) over all of the maps, in memory order. Sites may overlap, so `body` must not read what it writes.
+template <class Body>
+void sweep(const MapShape& shape, const Body& body) {
+  const int64_t lines = shape.channels_last ? shape.positions : shape.channels;
+  parallel_for(shape.batch * lines, shape.size() / lines, [&](int64_t begin, int64_t end) {
+    (shape.channels_last ? sweep_lines<true, Body> : sweep_lines<false, Body>)(shape, begin, end, body);
+  });
+}
+
+// Reduces every channel over its positions. From `initial`, state = step(state, site) visits each element once. Then
+// finish(state, site) gets either one channel per lane, or one channel spread over the lanes.
+template <class State, class Step, class Finish>
+void reduce_positions(const MapShape& shape, const State& initial, const Step& step, const Finish& finish) {
+  if (!shape.channels_last) {
+    return parallel_for(shape.batch * shape.channels, shape.positions, [&](int64_t begin, int64_t end) {
+      [=]() __attribute__((flatten)) {
+        int64_t image = begin / shape.channels, channel = begin % shape.channels;
+        for (int64_t index = begin; index < end; ++index) {
+          State state = initial;
+          for_vectors(shape.positions, [&](int64_t i, auto count) {
+            state = step(state, Site<false, decltype(count)>{image, channel, i, channel * shape.positions + i, count});
+          });
+          finish(state, Site<false, Full>{image, channel, 0, 0, {}});
+          if (++channel == shape.channels) channel = 0, ++image;
+        }
+      }();
+    });
+  }
+  // A few positions at a time: the states stay in registers across them, and memory is still read in long runs.
+  constexpr int64_t kPositions = 4;
+  const int64_t vectors = ceil_div(shape.channels, kLanes);
+  parallel_for(shape.batch * vectors, kLanes * shape.positions, [&](int64_t begin, int64_t end) {
+    [=]() __attribute__((flatten)) {
+      const Scratch memory(vectors * sizeof(State) / sizeof(float));
+      State* states = reinterpret_cast<State*>(memory.get());
+      for (int64_t image = begin / vectors; image * vectors < end; ++image) {
+        const int64_t first = std::max<int64_t>(begin - image * vectors, 0) * kLanes;
+        const int64_t length = std::min((end - image * vectors) * kLanes, shape.channels) - first;
+        std::fill_n(states, ceil_div(length, kLanes), initial);
+        for (int64_t start = 0; start < shape.positions; start += kPositions) {
+          const int64_t stop = std::min(start + kPositions, shape.positions);
+          for_vectors(length, [&](int64_t i, auto count) {
+            State state = states[i / kLanes];
+            for (int64_t s = start; s < stop; ++s) {
+              state =
+                  step(state, Site<true, decltype(count)>{image, first + i, s, s * shape.channels + first + i, count});
+            }
+            states[i / kLanes] = state;
+          });
+        }
+        for_vectors(length, [&](int64_t i, auto count) {
+          finish(states[i / kLanes], Site<true, decltype(count)>{image, first + i, 0, 0, count});
+        });
+      }
+    }();
+  });
+}
+
+// Stores a finished sum from reduce_positions into an array indexed by channel.
+template <class Site>
+FGVC_INLINE void store_sum(float* per_channel, Vec sum, const Site& site) {
+  if constexpr (Site::kChannelsLast) return store(per_channel + site.channel, sum, site.count);
+  per_channel[site.channel] = lane_sum(sum);
+}
+
+}  // namespace fgvc::FGVC_ISA
