@@ -1,0 +1,65 @@
+"""Turns an op's kernels into `torch.library` custom ops."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import CustomOpDef
+
+from fgvc_fast import _C
+from fgvc_fast.ops._backend import declare_op
+
+Context = Any  # autograd's context object, which takes arbitrary attributes
+
+
+@cache
+def gpu_kernel(package: str, name: str) -> Callable[..., None]:
+    # Imported on first use, so that CPU users never load Triton.
+    return getattr(import_module(f"{package}.gpu"), name)
+
+
+def launch(package: str, name: str, first: Tensor, arguments: tuple[Any, ...]) -> None:
+    if first.is_cpu:
+        getattr(_C, name)(torch.get_num_threads(), *arguments)
+    else:
+        with torch.cuda.device(first.device):
+            gpu_kernel(package, name)(*arguments)
+
+
+def fused_op(toolkit: str = "Triton") -> Callable[[Callable[..., Any]], CustomOpDef]:
+    """Define `fgvc_fast::<name>` from a typed function that only allocates the op's outputs.
+
+    That function gives the schema and serves `torch.compile` as the fake. The outputs are filled by the function of
+    the same name in the extension or in the op's `gpu` module, which takes the arguments followed by the outputs.
+    """
+
+    def define(allocate: Callable[..., Any]) -> CustomOpDef:
+        package, name = allocate.__module__, allocate.__name__
+        declare_op(package.rpartition(".")[2], toolkit)
+
+        def run(*inputs: Any) -> Any:
+            result = allocate(*inputs)
+            outputs = result if isinstance(result, tuple) else (result,)
+            launch(package, name, outputs[0], inputs + outputs)
+            return result
+
+        schema = torch.library.infer_schema(allocate, mutates_args=())
+        op = torch.library.custom_op(f"fgvc_fast::{name}", run, mutates_args=(), schema=schema)
+        op.register_fake(allocate)
+        return op
+
+    return define
+
+
+def save_state(ctx: Context, tensors: tuple[Tensor | None, ...], state: tuple[Tensor, ...]) -> None:
+    """Keep `tensors`, then `state`: the extra outputs that a forward kernel leaves for its backward kernel."""
+    ctx.mark_non_differentiable(*state)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, *state)
+
+
+def empty_float(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)

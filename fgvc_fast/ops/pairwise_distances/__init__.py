@@ -1,0 +1,75 @@
+"""Distances between all pairs of rows."""
+
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from fgvc_fast.ops._backend import takes_reference
+from fgvc_fast.ops._checks import check_choice, check_tensor
+from fgvc_fast.ops._registration import Context, empty_float, fused_op, save_state
+from fgvc_fast.ops.pairwise_distances import reference
+
+Metric = Literal["euclidean", "cosine", "dot"]
+METRICS = get_args(Metric)
+
+
+def pairwise_distances(x: Tensor, y: Tensor | None = None, *, metric: Metric = "euclidean") -> Tensor:
+    """The distance from every row of `x` to every row of `y`.
+
+    Args:
+        x: [N, D].
+        y: [M, D]. Leave it out for the distances within `x`, which take half the work.
+        metric: ``"euclidean"`` is the squared distance ‖x‖² + ‖y‖² − 2x·y: never negative, and exactly 0 on the
+            diagonal without `y`. ``"cosine"`` is 1 − cos; a zero vector is at distance 1 from everything and gets no
+            gradient. ``"dot"`` is −x·y.
+
+    Returns:
+        [N, M] in float32, or float64 for float64 inputs.
+    """
+    check_tensor("x", x, ("N", "D"))
+    check_choice("metric", metric, METRICS)
+    if y is not None:
+        check_tensor("y", y, ("M", x.shape[1]), beside=x)
+        dtype = torch.promote_types(x.dtype, y.dtype)
+        x, y = x.to(dtype), y.to(dtype).contiguous()
+    if takes_reference("pairwise_distances", x, x if y is None else y):
+        return reference.pairwise_distances(x, y, metric=metric)
+    return pairwise_distances_forward(x.contiguous(), y, metric)[0]
+
+
+@fused_op()
+def pairwise_distances_forward(x: Tensor, y: Tensor | None, metric: str) -> tuple[Tensor, Tensor]:
+    rows, columns = x.shape[0], (x if y is None else y).shape[0]
+    squared_norms = empty_float(x, rows if y is None else rows + columns)  # of x, then of y
+    return empty_float(x, rows, columns), squared_norms
+
+
+@fused_op()
+def pairwise_distances_backward(
+    grad: Tensor,
+    scale: Tensor | None,
+    x: Tensor,
+    y: Tensor | None,
+    distances: Tensor,
+    squared_norms: Tensor,
+    metric: str,
+    of_y: bool,
+) -> Tensor:
+    """The gradient of `x`, or of `y`, from the distances' gradient `grad` times the scalar `scale`."""
+    return torch.empty_like(y if of_y and y is not None else x)
+
+
+def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.metric = inputs[2]
+    save_state(ctx, (*inputs[:2], output[0]), output[1:])
+
+
+def _backward(ctx: Context, grad: Tensor, _: None) -> tuple[Tensor | None, Tensor | None, None]:
+    arguments = (grad.contiguous(), None, *ctx.saved_tensors, ctx.metric)
+    grad_x = pairwise_distances_backward(*arguments, False) if ctx.needs_input_grad[0] else None
+    grad_y = pairwise_distances_backward(*arguments, True) if ctx.needs_input_grad[1] else None
+    return grad_x, grad_y, None
+
+
+pairwise_distances_forward.register_autograd(_backward, setup_context=_save)
