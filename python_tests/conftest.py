@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+if not torch.cuda.is_available():
+    # Triton reads this on import, and then runs kernels on CPU tensors.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Loads inputs with the outputs of a method's public implementation; see golden/README.md."""
+
+    def load(name):
+        with np.load(Path(__file__).parent / "golden" / f"{name}.npz") as archive:
+            return {key: torch.from_numpy(value) for key, value in archive.items()}
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if "FGVC_FAST_TEST_DATA" not in os.environ:
+        pytest.skip("needs real photographs: set FGVC_FAST_TEST_DATA")
+    return Path(os.environ["FGVC_FAST_TEST_DATA"])

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from fgvc_fast import _C
+from fgvc_fast.ops import _registration, use_backend
+
+from .no_gpu import emulation
+
+# Without a GPU, "simulated_gpu" is Triton's interpreter and the CUDA emulator, on CPU tensors.
+GPU = "gpu" if torch.cuda.is_available() else "simulated_gpu"
+KERNELS = [*_C.instruction_sets(), GPU]
+
+
+@pytest.fixture(scope="session")
+def emulated_nms(tmp_path_factory):
+    return emulation.build(tmp_path_factory.mktemp("emulator"), "address,undefined")
+
+
+@pytest.fixture(autouse=True)
+def _poison_new_tensors(monkeypatch):
+    """`torch.empty` then returns NaN or the largest integer, so an element that a kernel misses fails its test."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def kernel_device(request, monkeypatch):
+    """Runs the test once on each build of the kernels, and gives the device that its tensors belong on."""
+    if request.param == "gpu":
+        with use_backend("gpu"):
+            yield "cuda"
+    elif request.param == "simulated_gpu":
+        from .no_gpu import interpreter
+
+        def launch(package, name, first, arguments):
+            is_nms = name == "anchor_nms_forward"
+            kernel = request.getfixturevalue("emulated_nms") if is_nms else _registration.gpu_kernel(package, name)
+            with np.errstate(all="ignore"):
+                kernel(*arguments)
+
+        interpreter.patch()
+        monkeypatch.setattr(_registration, "launch", launch)
+        with use_backend("cpu"):
+            yield "cpu"
+    elif request.param == "reference":
+        with use_backend("reference"):
+            yield "cpu"
+    else:
+        default = _C.instruction_set()
+        _C.set_instruction_set(request.param)
+        with use_backend("cpu"):
+            yield "cpu"
+        _C.set_instruction_set(default)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("with_reference"):
+        metafunc.parametrize("kernel_device", ["reference", *KERNELS], indirect=True)
+    elif "kernel_device" in metafunc.fixturenames:
+        metafunc.parametrize("kernel_device", KERNELS, indirect=True)

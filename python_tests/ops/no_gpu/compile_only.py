@@ -1,0 +1,143 @@
+"""Compiles the Triton kernels that real calls would launch, for a GPU that is not there, and reports on the code.
+
+Run as a script, because one process cannot both interpret and compile: compile_only.py ARCHITECTURE prints JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import types
+from functools import cache
+
+import torch
+import triton
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+from fgvc_fast import ops
+from fgvc_fast.ops import _registration
+
+SHARED_MEMORY = 101376  # the least that a block gets on any card from sm_80 on
+launches = []
+
+
+@cache
+def inspect(cubin, ptx):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+
+    def widest(kind):
+        found = re.findall(rf"\b{kind}\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)\b", ptx)
+        return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in found), default=0)
+
+    copies = [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, (\w+)", ptx)]
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "load_bytes": max([widest("ld"), *copies]),
+        "store_bytes": widest("st"),
+        "tensor_cores": "mma" in ptx,
+        "binary": hash(cubin),
+    }
+
+
+def tensor_bytes(values):
+    return sum({t.data_ptr(): t.nbytes for t in tree_leaves(values) if torch.is_tensor(t)}.values())
+
+
+class AbsentGpu:
+    """The part of Triton's driver that a launch needs in order to compile."""
+
+    def __init__(self, architecture):
+        self.architecture = architecture
+        self.utils = types.SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY},
+            load_binary=lambda *_: (1, 1, 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: None
+
+
+def install(architecture):
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    run = triton.JITFunction.run
+
+    def record(self, *arguments, grid, **options):
+        kernel = run(self, *arguments, grid=grid, **options)
+        launch = {"kernel": self.__name__, "programs": torch.Size(grid).numel(), "bytes": tensor_bytes(arguments)}
+        launches.append(launch | inspect(kernel.asm["cubin"], kernel.asm["ptx"]))
+
+    def library(*arguments, out):
+        launches.append({"kernel": "library", "bytes": tensor_bytes([arguments, out])})
+        return out
+
+    triton.JITFunction.run = record
+    torch.bmm = torch.sum = library
+    _registration.launch = lambda package, name, first, arguments: _registration.gpu_kernel(package, name)(*arguments)
+
+
+def calls(batch):
+    """(name, op, arguments, options) at the shapes, dtypes and layouts that the models use."""
+
+    def maps(channels, side, layout, dtype=torch.bfloat16):
+        return torch.empty(batch, channels, side, side, dtype=dtype, memory_format=layout)
+
+    def gates(count, channels):
+        width = channels // 16
+        return [torch.empty(count, *shape) for shape in ((width, channels), (width,), (channels, width), (channels,))]
+
+    labels = torch.zeros(batch, dtype=torch.int64)
+    boxes = torch.zeros(batch, 6, 4, dtype=torch.int64)
+    for tag, layout, dtype in (
+        ("nhwc", torch.channels_last, torch.bfloat16),
+        ("nchw", torch.contiguous_format, torch.float32),
+    ):
+        stage4, narrow = maps(2048, 14, layout, dtype), maps(512, 28, layout, dtype)
+        yield f"osme/{tag}", ops.multi_excite, (stage4, *gates(2, 2048)), {"pool": "max"}
+        yield f"cse/{tag}", ops.multi_excite, (maps(1024, 28, layout, dtype), *gates(2, 1024)), {"complementary": True}
+        yield f"group_max/{tag}", ops.cross_channel_max_pool, (stage4, 200), {}
+        yield f"mc_loss/{tag}", ops.mutual_channel_loss, (stage4, labels, 200), {"mask": torch.empty(2048)}
+        yield f"baran/{tag}", ops.mutual_channel_loss, (narrow, labels, 200), {}
+        yield f"bcnn/{tag}", ops.bilinear_pool, (narrow,), {}
+        yield f"cal/{tag}", ops.bilinear_pool, (maps(32, 28, layout, dtype), maps(2048, 28, layout, dtype)), {}
+        yield f"crops/{tag}", ops.crop_regions, (maps(3, 448, layout, dtype), boxes, 224), {}
+    for tag, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
+        yield f"npair/{tag}", ops.npair_loss, (torch.empty(batch, 2, 1024, dtype=dtype), labels), {}
+        qkv = [torch.empty(batch, 786, 3, 12, 64, dtype=dtype).permute(2, 0, 3, 1, 4) for _ in range(11)]
+        yield f"rollout/{tag}", ops.attention_rollout, ([t[0] for t in qkv], [t[1] for t in qkv]), {"rows": (0, 1)}
+    yield "wide_npair/bf16", ops.npair_loss, (torch.empty(16 * batch, 2, 1024).bfloat16(), labels.repeat(16)), {}
+    yield "distances/fp32", ops.pairwise_distances, (torch.empty(128 * batch, 1024), torch.empty(96 * batch, 1024)), {}
+
+
+def report(batch):
+    results = {}
+    for name, op, arguments, options in calls(batch):
+        inputs = [t.requires_grad_() for t in tree_leaves(arguments) if torch.is_tensor(t) and t.is_floating_point()]
+        outputs = tree_leaves(op(*arguments, **options))
+        results[name] = {"forward": launches.copy(), "least_bytes": tensor_bytes([inputs, outputs])}
+        launches.clear()
+        if outputs[0].requires_grad:
+            torch.autograd.grad(outputs, inputs, [torch.empty_like(out) for out in outputs])
+        results[name]["backward"] = launches.copy()
+        launches.clear()
+    return results
+
+
+if __name__ == "__main__":
+    install(int(sys.argv[1]))
+    print(json.dumps({batch: report(batch) for batch in (8, 1, 13, 16)}))

@@ -1,0 +1,230 @@
+"""What every op promises, on every build of the kernels."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fgvc_fast import ops
+
+from . import cases
+from .cases import BASIC, FURTHER, NOT_DIFFERENTIABLE, assert_matches_reference, is_float, run
+
+DIFFERENTIABLE = [case for case in BASIC if case.op not in NOT_DIFFERENTIABLE]
+MAP_OPS = ("multi_excite", "cross_channel_max_pool", "mutual_channel_loss", "bilinear_pool", "crop_regions")
+
+
+def in_layouts(all_cases):
+    return [
+        pytest.param(case, channels_last, id=f"{case}-{'channels_last' if channels_last else 'contiguous'}")
+        for case in all_cases
+        for channels_last in ((False, True) if case.op in MAP_OPS else (False,))
+    ]
+
+
+class RecordCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def test_every_op_has_cases():
+    assert {case.op for case in BASIC} == {case.op for case in FURTHER} == set(ops.describe_backends())
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(BASIC + FURTHER))
+def test_float32_matches_the_reference(case, channels_last, kernel_device):
+    assert_matches_reference(case, case.arguments(kernel_device, channels_last=channels_last))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(BASIC))
+def test_low_precision_matches_the_reference(case, channels_last, dtype, kernel_device):
+    assert_matches_reference(case, case.arguments(kernel_device, dtype, channels_last))
+
+
+def scattered(tensor):
+    """The same values with reversed axes, gaps between elements and an odd offset."""
+    axes = list(reversed(range(tensor.ndim)))
+    storage = tensor.new_zeros([*reversed(tensor.shape), 2])
+    return storage[..., 1].permute(axes).copy_(tensor)
+
+
+@pytest.mark.parametrize("case", BASIC, ids=str)
+def test_any_strides_give_the_same_bits_and_inputs_stay_unchanged(case, device):
+    arguments = case.arguments(device)
+    strided = tree_map_only(torch.Tensor, scattered, arguments)
+    torch.testing.assert_close(run(case, strided, scattered), run(case, arguments), rtol=0, atol=0)
+    torch.testing.assert_close(strided, arguments, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(DIFFERENTIABLE))
+def test_a_broadcast_gradient(case, channels_last, device):
+    arguments = case.arguments(device, channels_last=channels_last)
+    broadcast = run(case, arguments, lambda grad: grad.new_ones(()).expand_as(grad))
+    torch.testing.assert_close(broadcast, run(case, arguments, torch.ones_like), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(BASIC))
+def test_dense_inputs_are_not_copied_and_keep_their_layout(case, channels_last, device):
+    arguments = case.arguments(device, channels_last=channels_last)
+    with RecordCalls() as recorded:
+        case(*arguments)
+    (passed,) = [args for op, args in recorded.calls if op.namespace == "fgvc_fast"]
+    assert tree_leaves(passed)[0].data_ptr() == tree_leaves(arguments)[0].data_ptr()
+    if case.op in MAP_OPS:
+        x = arguments[0].requires_grad_()
+        assert torch.autograd.grad(tree_leaves(case(*arguments))[0].sum(), x)[0].stride() == x.stride()
+
+
+@pytest.mark.parametrize("case", [case for case in BASIC if case.op != "anchor_nms"], ids=str)
+def test_nan_reaches_the_same_outputs_as_in_pytorch(case, kernel_device):
+    arguments = case.arguments(kernel_device)
+    first = tree_leaves(arguments)[0]
+    first[(0, *(size // 3 for size in first.shape[1:]))] = torch.nan
+    actual = case(*arguments)
+    with ops.use_backend("reference"):
+        expected = case(*arguments)
+    assert tree_leaves(expected)[0].isnan().any()
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", BASIC, ids=str)
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_autocast_changes_nothing(case, backend, device):
+    arguments = case.arguments(device, torch.bfloat16)
+    if case.op == "multi_excite":
+        arguments = (arguments[0], *(weight.float() for weight in arguments[1:]))
+    with ops.use_backend(backend):
+        actual = run(torch.autocast(device, torch.bfloat16)(case.__call__), arguments)
+        torch.testing.assert_close(actual, run(case, arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(BASIC))
+def test_registration_passes_opcheck(case, channels_last, device):
+    with RecordCalls() as recorded:
+        run(case, case.arguments(device, channels_last=channels_last))
+    calls = [(op, args) for op, args in recorded.calls if op.namespace == "fgvc_fast"]
+    assert len(calls) >= (1 if case.op in NOT_DIFFERENTIABLE else 2)
+    for op, args in calls:
+        differentiable = "forward" in op.name() and case.op not in NOT_DIFFERENTIABLE
+        args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        if differentiable:
+            args[0].requires_grad_()
+        torch.library.opcheck(op, args)
+
+
+@pytest.mark.parametrize("case", BASIC, ids=str)
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_compiles_as_one_graph(case, backend, device):
+    torch.compiler.reset()
+    arguments = case.arguments(device, channels_last=True)
+    op = getattr(ops, case.op)
+    options = tree_map_only(torch.Tensor, lambda t: t.to(device), case.options)
+    compiled = torch.compile(lambda *args: op(*args, **options), fullgraph=True, backend="aot_eager")
+    with ops.use_backend(backend):
+        torch.testing.assert_close(run(compiled, arguments), run(case, arguments))
+
+
+@pytest.mark.parametrize("case", BASIC, ids=str)
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_never_waits_for_the_device(case, backend):
+    # Fake tensors raise on anything that needs a value, and on operands from two devices.
+    arguments = case.arguments()
+    with FakeTensorMode(allow_non_fake_inputs=True), ops.use_backend(backend):
+        fakes = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="cuda"), arguments)
+        assert all(out.is_cuda for out in tree_leaves(case(*fakes)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("case", BASIC, ids=str)
+def test_replays_in_a_cuda_graph(case):
+    case = cases.Case(case.op, case.name, case.make, tree_map_only(torch.Tensor, torch.Tensor.cuda, case.options))
+    arguments, fresh = case.arguments("cuda"), case.arguments("cuda")
+    case(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = case(*arguments)
+    for held, new in zip(tree_leaves(arguments), tree_leaves(fresh), strict=True):
+        if torch.is_tensor(held):
+            held.copy_(new)
+    graph.replay()
+    torch.testing.assert_close(outputs, case(*fresh), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("case", BASIC, ids=str)
+def test_runs_on_a_gpu_that_is_not_the_current_one(case):
+    assert_matches_reference(case, case.arguments("cuda:1"))
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_a_second_derivative_raises(case):
+    x, *rest = case.arguments()
+    (grad,) = torch.autograd.grad(tree_leaves(case(x.requires_grad_(), *rest))[0].square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad.sum().backward()
+
+
+@pytest.mark.parametrize("case", BASIC, ids=str)
+def test_an_empty_batch(case):
+    arguments = case.arguments()
+    batched = 2 if case.op in ("mutual_channel_loss", "npair_loss", "crop_regions", "attention_rollout") else 1
+    batched += case.op == "bilinear_pool"
+    empty = (*tree_map_only(torch.Tensor, lambda t: t[:0], arguments[:batched]), *arguments[batched:])
+    for out, usual in zip(tree_leaves(case(*empty)), tree_leaves(case(*arguments)), strict=True):
+        assert out.isnan() if usual.ndim == 0 else out.shape == (0, *usual.shape[1:])
+
+
+@pytest.mark.parametrize("case", BASIC, ids=str)
+def test_a_wrong_rank_dtype_or_device_is_quoted(case):
+    arguments = case.arguments()
+    leaves = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
+    for leaf in leaves:
+        faults = [(leaf[None], r"got \[1, "), (leaf.to(torch.complex64), "got torch.complex64")]
+        if len(leaves) > 1:
+            faults.append((leaf.to("meta"), "meta"))
+        for bad, message in faults:
+            with pytest.raises((ValueError, TypeError), match=message):
+                case(*tree_map_only(torch.Tensor, lambda t: bad if t is leaf else t, arguments))  # noqa: B023
+
+
+# Large enough for threads and for the papers' tile counts; too slow for the interpreter.
+LARGE = [
+    cases.excite((5, 1024, 14, 14), 2, 64, complementary=True),
+    cases.excite((3, 2048, 7, 7), 2, 128, pool="max"),
+    cases.group_max((3, 2048, 14, 14), 200),
+    cases.mutual_channel((3, 512, 28, 28), 196),
+    cases.bilinear((3, 512, 14, 14)),
+    cases.bilinear((1, 32, 28, 28), 2048),
+    cases.nms(16, 9000, 6, 0.25),
+    cases.distances("cosine", 1024, 300, 500),
+    cases.npair((128, 2, 1024)),
+    cases.crop((3, 3, 224, 200), 6, 112),
+    cases.rollout(3, (1, 3, 197, 64)),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(LARGE))
+def test_large_inputs_match_and_do_not_depend_on_the_thread_count(case, channels_last, dtype, device):
+    arguments = case.arguments(device, dtype, channels_last)
+    actual, threads = run(case, arguments), torch.get_num_threads()
+    assert_matches_reference(case, arguments, actual)
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert all(map(torch.equal, run(case, arguments), actual))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_float64_is_differentiated_twice_by_the_reference():
+    case = cases.excite((1, 3, 2, 2), 2, 2, complementary=True)
+    arguments = [each.requires_grad_() for each in case.arguments(dtype=torch.float64) if is_float(each)]
+    assert torch.autograd.gradgradcheck(case, arguments)
