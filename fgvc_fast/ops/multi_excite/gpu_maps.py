@@ -72,8 +72,8 @@ def correlate(
 @triton.jit(do_not_specialize=["batch"])
 def spread(
     grad: tl.tensor, sigmoids: tl.tensor, grad_mean: tl.tensor, peak_position: tl.tensor, grad_x: tl.tensor,
-    ,
-    batch: tl.tensor, image_stride: tl.tensor, gate_stride: tl.tensor, P: tl.constexpr, COMPLEMENTARY: tl.constexpr, POOL: tl.constexpr,
+    batch: tl.tensor, image_stride: tl.tensor, gate_stride: tl.tensor,
+    P: tl.constexpr, COMPLEMENTARY: tl.constexpr, POOL: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> None:  # fmt: skip
     rest, s = split_index(tl.program_id(0), S, BLOCK_S)
