@@ -1,0 +1,92 @@
+"""python -m benchmarks.ops [--ops '[npair_loss]'] [--shape '{batch: 32, branches: 2, depth: 512}'] [--output FILE]"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import jsonargparse
+import torch
+
+from benchmarks.ops import machine, report, sweep
+from benchmarks.ops.measure import measure, prepare
+from benchmarks.ops.problems import PROBLEMS
+from fgvc_fast.cli import keep_freed_memory
+from fgvc_fast.config import TrainConfig
+from fgvc_fast.engine.run import versions
+from fgvc_fast.engine.runtime import Runtime
+from fgvc_fast.ops import build_info
+
+FORMAT_VERSION = 1
+
+
+def _environment(device: str) -> dict[str, Any]:
+    hardware = Runtime.choose(TrainConfig(device=device)).describe()
+    return {
+        **{key: hardware[key] for key in ("device", "hardware", "threads")},
+        "instruction_set": build_info()["instruction set"],
+        "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
+        "versions": versions(),
+        "copy_bytes_per_second": machine.copy_rate(device),
+        "operations_per_second": {d: machine.matrix_rate(device, getattr(torch, d)) for d in ("float32", "bfloat16")},
+    }
+
+
+def _write(path: Path, header: dict[str, Any], records: list[dict[str, Any]]) -> None:
+    """A record per line, with four significant digits."""
+    rows = ",\n".join(json.dumps(record) for record in records)
+    text = f'{json.dumps(header)[:-1]}, "records": [\n{rows}\n]}}\n'
+    path.write_text(re.sub(r"\d+\.\d{6,}(e-\d+)?", lambda number: f"{float(number[0]):.4g}", text))
+
+
+def main(
+    ops: list[str] | None = None,
+    shape: dict[str, Any] | None = None,
+    kinds: tuple[Literal["paper", "single", "large", "odd"], ...] = ("paper", "single", "large", "odd"),
+    seed: int = 0,
+    device: Literal["cpu", "cuda"] = "cuda" if torch.cuda.is_available() else "cpu",
+    baselines: bool = True,
+    check_only: bool = False,
+    output: Path | None = None,
+) -> None:
+    """Check, then time, each op against PyTorch.
+
+    Args:
+        ops: Which ops. Without it, all.
+        shape: Your own sizes for one op, in place of the sweep; benchmarks/ops/problems.py names them.
+        kinds: Which parts of the sweep.
+        seed: Draws the odd shapes.
+        device: Without it, a GPU if there is one.
+        baselines: Turn them off to time the kernels alone.
+        check_only: Compile and check without timing, which fills the compiler's cache.
+        output: A JSON file for the figures, rewritten after each workload.
+    """
+    names = list(PROBLEMS) if ops is None else ops
+    if unknown := set(names) - set(PROBLEMS):
+        raise SystemExit(f"error: no op {', '.join(sorted(unknown))}; choose from {', '.join(PROBLEMS)}")
+    if shape is None:
+        workloads = [each for name in names for each in sweep.workloads(name, seed) if each.kind in kinds]
+    elif len(names) == 1:
+        workloads = list(sweep.in_formats(names[0], "own", shape))
+    else:
+        raise SystemExit("error: --shape needs exactly one op in --ops")
+
+    keep_freed_memory()
+    if check_only:
+        for workload in workloads:
+            prepare(workload, device, baselines)
+        return
+    header = {"format_version": FORMAT_VERSION, "seed": seed, **_environment(device)}
+    print(report.describe_machine(header), report.DETAIL_HEADER, sep="\n\n")
+    records = []
+    for workload in workloads:
+        records.append(measure(workload, device, baselines))
+        print(report.detail_row(records[-1]), flush=True)
+        if output:
+            _write(output, header, records)
+    if baselines:
+        print("", report.summary_table(records), sep="\n")
+
+
+if __name__ == "__main__":
+    jsonargparse.auto_cli(main)
