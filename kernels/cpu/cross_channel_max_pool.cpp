@@ -30,8 +30,7 @@ void cross_channel_max_pool_backward(In grad, In winners, int64_t channels, bool
   visit_floats(grad_x, [&]<class T>(T* out) {
     visit_indices(winners, [&](const auto* winner) {
       sweep(shape, [=, upstream = grad.as<T>(), lookup = membership.view, size = shape.size()](const auto& site) {
-        const Vec routed = lookup.wins(winner, site) ? lookup.per_group(upstream, site) : Vec{};
-        store(out + site.image * size + site.offset, routed, site.count);
+        site.write(out, size, lookup.wins(winner, site) ? lookup.per_group(upstream, site) : Vec{});
       });
     });
   });

@@ -128,6 +128,12 @@ FGVC_INLINE void store(T* to, Vec v, int count = kLanes) {
   }
 }
 
+// Starts fetching the element `ahead` of `at`, which need not exist, into the second-level cache.
+template <class T>
+FGVC_INLINE void prefetch(const T* at, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + ahead * sizeof(T)), 0, 2);
+}
+
 // Each calls `body` with the typed pointer of a view that has `data` and `dtype`.
 template <class View, class Body>
 FGVC_INLINE void visit_floats(const View& view, Body body) {

@@ -38,6 +38,20 @@ struct Site {
   int64_t image, channel, position;
   int64_t offset;  // from the start of the image
   Count count;
+  int64_t ahead = 2048;  // how many elements further on this pass will soon be
+
+  // The lanes' elements in maps whose images lie `image_stride` apart.
+  template <class T>
+  FGVC_INLINE Vec read(const T* maps, int64_t image_stride) const {
+    prefetch(maps + image * image_stride + offset, ahead);
+    return load(maps + image * image_stride + offset, count);
+  }
+
+  template <class T>
+  FGVC_INLINE void write(T* maps, int64_t image_stride, Vec values) const {
+    prefetch(maps + image * image_stride + offset, ahead);
+    store(maps + image * image_stride + offset, values, count);
+  }
 
   // The lanes' entries in an array indexed by channel.
   template <class T>
@@ -91,7 +105,7 @@ void reduce_positions(const MapShape& shape, const State& initial, const Step& s
     });
   }
   // A few positions at a time: the states stay in registers across them, and memory is still read in long runs.
-  constexpr int64_t kPositions = 4;
+  constexpr int64_t kPositions = 8;
   const int64_t vectors = ceil_div(shape.channels, kLanes);
   parallel_for(shape.batch * vectors, kLanes * shape.positions, [&](int64_t begin, int64_t end) {
     [=]() __attribute__((flatten)) {
@@ -106,8 +120,8 @@ void reduce_positions(const MapShape& shape, const State& initial, const Step& s
           for_vectors(length, [&](int64_t i, auto count) {
             State state = states[i / kLanes];
             for (int64_t s = start; s < stop; ++s) {
-              state =
-                  step(state, Site<true, decltype(count)>{image, first + i, s, s * shape.channels + first + i, count});
+              state = step(state, Site<true, decltype(count)>{image, first + i, s, s * shape.channels + first + i,
+                                                              count, kPositions * shape.channels});
             }
             states[i / kLanes] = state;
           });

@@ -18,12 +18,17 @@ FGVC_INLINE void for_tiles(const Matrix& matrix, Body body) {
   });
 }
 
+// Callers walk through memory block by block, in strides that the hardware's prefetcher cannot follow. So each load
+// also asks for its counterpart in the next block.
 template <class T>
 void read(const T* from, const Matrix shape, float* to, int64_t stride) {
   if (shape.column_stride == 1) {
+    const int64_t next_block = shape.rows * shape.row_stride;
     for (int64_t row = 0; row < shape.rows; ++row, from += shape.row_stride, to += stride) {
-      for_vectors(shape.columns,
-                  [&](int64_t i, auto count) FGVC_INLINE_LAMBDA { store(to + i, load(from + i, count)); });
+      for_vectors(shape.columns, [&](int64_t i, auto count) FGVC_INLINE_LAMBDA {
+        prefetch(from + i, next_block);
+        store(to + i, load(from + i, count));
+      });
     }
     return;
   }
@@ -31,7 +36,9 @@ void read(const T* from, const Matrix shape, float* to, int64_t stride) {
     Vec tile[kLanes];
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) {
-      tile[i] = i < columns ? load(from + (column + i) * shape.column_stride + row, rows) : Vec{};
+      const T* at = from + (column + i) * shape.column_stride + row;
+      prefetch(at, kLanes * shape.column_stride);
+      tile[i] = i < columns ? load(at, rows) : Vec{};
     }
     transpose(tile);
 #pragma GCC unroll 16

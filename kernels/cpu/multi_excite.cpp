@@ -9,8 +9,7 @@ namespace {
 template <class T>
 void squeeze(const MapShape shape, const T* x, float* mean) {
   reduce_positions(
-      shape, Vec{},
-      [=](Vec sum, const auto& site) { return sum + load(x + site.image * shape.size() + site.offset, site.count); },
+      shape, Vec{}, [=](Vec sum, const auto& site) { return sum + site.read(x, shape.size()); },
       [=](Vec sum, const auto& site) {
         store_sum(mean + site.image * shape.channels, sum / float(shape.positions), site);
       });
@@ -24,7 +23,7 @@ void squeeze_with_peak(const MapShape shape, const T* x, float* mean, float* pea
     IntVec position;
   };
   const auto step = [=]<class Site>(State state, const Site& site) {
-    const Vec v = load(x + site.image * shape.size() + site.offset, site.count);
+    const Vec v = site.read(x, shape.size());
     const Vec candidate = Site::kChannelsLast || site.count == kLanes ? v : first_lanes(site.count) ? v : state.peak;
     return State{state.sum + v, max(candidate, state.peak), candidate > state.peak ? site.positions() : state.position};
   };
@@ -45,10 +44,10 @@ void squeeze_with_peak(const MapShape shape, const T* x, float* mean, float* pea
 template <class T>
 void scale(const MapShape shape, const T* x, const float* gates, const Tensor stack) {
   sweep(shape, [=, out = stack.as<T>()](const auto& site) {
-    const Vec v = load(x + site.image * shape.size() + site.offset, site.count);
+    const Vec v = site.read(x, shape.size());
     for (int64_t p = 0; p < stack.sizes[1]; ++p) {
       const Vec gate = site.per_channel(gates + (p * shape.batch + site.image) * shape.channels);
-      store(out + site.image * stack.strides[0] + p * stack.strides[1] + site.offset, gate * v, site.count);
+      site.write(out + p * stack.strides[1], stack.strides[0], gate * v);
     }
   });
 }
@@ -60,10 +59,9 @@ void correlate(const MapShape shape, const T* x, const Tensor stack, int64_t fir
     Vec sums[together];
   };
   const auto step = [=, grad = stack.as<T>() + first * stack.strides[1]](State state, const auto& site) {
-    const Vec v = load(x + site.image * shape.size() + site.offset, site.count);
+    const Vec v = site.read(x, shape.size());
     for (int p = 0; p < together; ++p) {
-      const T* at = grad + site.image * stack.strides[0] + p * stack.strides[1] + site.offset;
-      state.sums[p] = fma(load(at, site.count), v, state.sums[p]);
+      state.sums[p] = fma(site.read(grad + p * stack.strides[1], stack.strides[0]), v, state.sums[p]);
     }
     return state;
   };
@@ -78,8 +76,7 @@ void correlate(const MapShape shape, const T* x, const Tensor stack, int64_t fir
 template <class T, class Direct>
 void spread(const MapShape shape, const float* per_position, T* grad_x, Direct direct) {
   sweep(shape, [=](const auto& site) {
-    const Vec total = site.per_channel(per_position + site.image * shape.channels) + direct(site);
-    store(grad_x + site.image * shape.size() + site.offset, total, site.count);
+    site.write(grad_x, shape.size(), site.per_channel(per_position + site.image * shape.channels) + direct(site));
   });
 }
 
@@ -254,8 +251,8 @@ void multi_excite_backward(In grad, In x, In w1, In, In w2, In, In mean, In peak
     spread(shape, grad_mean, out, [=, stack = grad](const auto& site) {
       Vec sum = {};
       for (int64_t p = 0; p < stack.sizes[1]; ++p) {
-        const T* at = stack.as<T>() + site.image * stack.strides[0] + p * stack.strides[1] + site.offset;
-        sum = fma(load(at, site.count), site.per_channel(effects + p * size + site.image * channels), sum);
+        const Vec upstream = site.read(stack.as<T>() + p * stack.strides[1], stack.strides[0]);
+        sum = fma(upstream, site.per_channel(effects + p * size + site.image * channels), sum);
       }
       return sum;
     });

@@ -129,11 +129,11 @@ void mutual_channel_loss_backward(In grad_discriminality, In grad_diversity, In 
       sweep(shape, [=, in = x.as<T>(), softmax_winner = softmax_winners.as<Index>(), lookup = membership.view,
                     log_norm = log_norms.as<float>(), share = shares.as<float>(), win_grad = win_grads.get(),
                     coverage_grad = coverage_grads.get()](const auto& site) {
-        const int64_t at = site.image * size + site.offset, row = site.image * channels;
-        const Vec softmax = exp(load(in + at, site.count) - site.per_channel(log_norm + row));
+        const int64_t row = site.image * channels;
+        const Vec softmax = exp(site.read(in, size) - site.per_channel(log_norm + row));
         const Vec slope = (lookup.wins(softmax_winner, site) ? splat(1) : Vec{}) - site.per_channel(share + row);
         const Vec won = lookup.wins(masked_winner, site) ? site.per_channel(win_grad + row) : Vec{};
-        store(out + at, fma(softmax * slope, site.per_channel(coverage_grad), won), site.count);
+        site.write(out, size, fma(softmax * slope, site.per_channel(coverage_grad), won));
       });
     });
   });
