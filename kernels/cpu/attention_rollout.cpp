@@ -1,5 +1,5 @@
-#include "kernels/cpu/matmul.h"
 #include "kernels/cpu/softmax.h"
+#include "kernels/cpu/strips.h"
 
 namespace fgvc::FGVC_ISA {
 namespace {
@@ -34,7 +34,8 @@ void attention_rollout_forward(const std::vector<Tensor>& queries, const std::ve
   const float scale = 1 / std::sqrt(float(depth));
 
   parallel_for(first.sizes[0] * first.sizes[1], layers * tokens * tokens, [&](int64_t begin, int64_t end) {
-    Panels query_panels(tokens, depth, first.dtype), key_panels(tokens, depth, first.dtype);
+    const bool paired = is_paired(first.dtype, first.dtype);
+    Panels query_panels(tokens, depth, paired), key_panels(tokens, depth, paired);
     const Scratch scores(kStripRows * stride), attended(stride);
     for (int64_t head = begin; head < end; ++head) {
       float* vector = out.as<float>() + head * tokens;
@@ -50,7 +51,7 @@ void attention_rollout_forward(const std::vector<Tensor>& queries, const std::ve
           const int64_t count = std::min<int64_t>(kStripRows, tokens - row);
           if (std::none_of(vector + row, vector + row + count, matters)) continue;
           for (int64_t column = 0; column < tokens; column += kTile) {
-            multiply_strip(query_panels, row, key_panels, column, tokens - column, scores + column, stride);
+            key_panels.multiply(query_panels.strip(row), column, tokens - column, scores + column, stride);
           }
           for (int64_t i = 0; i < count; ++i) {
             if (matters(vector[row + i])) add_softmax(scores + i * stride, tokens, scale, vector[row + i], attended);

@@ -69,7 +69,7 @@ void bilinear_pool_forward(In x, In y, float eps, Out out, Out squared_norms) {
   for_each_divisible(shape.batch, rows * columns * shape.positions / 16, [&](int64_t image) {
     const Matrix roots = row_major(out, rows, columns, image);
     std::vector<float> tile_sums(ceil_div(rows, kTile) * tiles_per_row);
-    const TileSink take_roots = [&](const Tile& tile) {
+    const Epilogue take_roots = [&](const Tile& tile) {
       Vec sum = {};
       tile.update([&sum, mean, eps](int64_t, int64_t, Vec v, int count) FGVC_INLINE_LAMBDA {
         const Vec square = v == 0 ? Vec{} : fma(abs(v), splat(mean), splat(eps));
@@ -78,9 +78,8 @@ void bilinear_pool_forward(In x, In y, float eps, Out out, Out squared_norms) {
       });
       const bool mirrored = !y && tile.row != tile.column;
       tile_sums[tile.row / kTile * tiles_per_row + tile.column / kTile] = lane_sum(sum) * (mirrored ? 2 : 1);
-      y ? tile.write(roots) : tile.write_both_halves(roots);
     };
-    y ? matmul(planes(x, image), planes(y, image), take_roots) : gram(planes(x, image), take_roots);
+    y ? matmul(planes(x, image), planes(y, image), roots, take_roots) : gram(planes(x, image), roots, take_roots);
 
     const float squared_norm = float(std::accumulate(tile_sums.begin(), tile_sums.end(), 0.0));
     squared_norms.as<float>()[image] = squared_norm;
@@ -106,13 +105,10 @@ void bilinear_pool_backward(In grad, In x, In y, In out, In squared_norms, bool 
       const float squared_norm = squared_norms.as<float>()[image];
       product_gradient(row_major(grad, rows, columns, image), values, squared_norm, shape.positions, !y, factor);
     });
-    // to = weights · maps, in the orientation that `to` is stored in.
-    const auto mix = [](const Matrix& weights, const Matrix& maps, const Matrix& to) {
-      to.column_stride == 1 ? matmul(weights, maps.t(), to) : matmul(maps.t(), weights, to.t());
-    };
-    // A symmetric factor is packed through its transpose, which needs no shuffles.
-    if (needs_x) mix(y ? factor : factor.t(), planes(right, image), planes(grad_x, image));
-    if (needs_y) mix(factor.t(), planes(x, image), planes(grad_y, image));
+    // A symmetric factor is taken whichever way round needs no shuffles.
+    const bool turned = !y && shape.channels_last;
+    if (needs_x) matmul(turned ? factor.t() : factor, planes(right, image).t(), planes(grad_x, image));
+    if (needs_y) matmul(factor.t(), planes(x, image).t(), planes(grad_y, image));
   });
 }
 

@@ -128,6 +128,28 @@ FGVC_INLINE void store(T* to, Vec v, int count = kLanes) {
   }
 }
 
+// A whole vector, to an address aligned to it, bypassing the caches where the processor can. Call end_streaming after.
+template <class T>
+FGVC_INLINE void stream(T* to, Vec v) {
+#if defined(__AVX2__)
+  alignas(64) T packed[kLanes];
+  store(packed, v);
+  if constexpr (sizeof packed == 16) _mm_stream_si128((__m128i*)to, *(const __m128i*)packed);
+  if constexpr (sizeof packed == 32) _mm256_stream_si256((__m256i*)to, *(const __m256i*)packed);
+#if defined(__AVX512F__)
+  if constexpr (sizeof packed == 64) _mm512_stream_si512((__m512i*)to, *(const __m512i*)packed);
+#endif
+#else
+  store(to, v);
+#endif
+}
+
+FGVC_INLINE void end_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Starts fetching the element `ahead` of `at`, which need not exist, into the second-level cache.
 template <class T>
 FGVC_INLINE void prefetch(const T* at, int64_t ahead) {

@@ -38,6 +38,7 @@ struct Site {
   int64_t image, channel, position;
   int64_t offset;  // from the start of the image
   Count count;
+  bool streams = false;  // whether to write past the caches
   int64_t ahead = 2048;  // how many elements further on this pass will soon be
 
   // The lanes' elements in maps whose images lie `image_stride` apart.
@@ -49,8 +50,10 @@ struct Site {
 
   template <class T>
   FGVC_INLINE void write(T* maps, int64_t image_stride, Vec values) const {
-    prefetch(maps + image * image_stride + offset, ahead);
-    store(maps + image * image_stride + offset, values, count);
+    T* to = maps + image * image_stride + offset;
+    if (streams && uintptr_t(to) % (kLanes * sizeof(T)) == 0) return stream(to, values);
+    prefetch(to, ahead);
+    store(to, values, count);
   }
 
   // The lanes' entries in an array indexed by channel.
@@ -64,24 +67,29 @@ struct Site {
 };
 
 template <bool channels_last, class Body>
-[[gnu::flatten]] void sweep_lines(const MapShape shape, int64_t begin, int64_t end, const Body body) {
+[[gnu::flatten]] void sweep_lines(const MapShape shape, bool streams, int64_t begin, int64_t end, const Body body) {
   const int64_t lines = channels_last ? shape.positions : shape.channels, length = shape.size() / lines;
   int64_t image = begin / lines, line = begin % lines;
   for (int64_t index = begin; index < end; ++index) {
     for_overlapping_vectors(length, [&](int64_t i, auto count) {
       body(Site<channels_last, decltype(count)>{image, channels_last ? i : line, channels_last ? line : i,
-                                                line * length + i, count});
+                                                line * length + i, count, streams});
     });
     if (++line == lines) line = 0, ++image;
   }
+  end_streaming();
 }
 
 // Calls body(site) over all of the maps, in memory order. Sites may overlap, so `body` must not read what it writes.
 template <class Body>
-void sweep(const MapShape& shape, const Body& body) {
+void sweep(const MapShape& shape, const Tensor& written, const Body& body) {
   const int64_t lines = shape.channels_last ? shape.positions : shape.channels;
+  // An output that no cache can keep is not worth fetching only to overwrite it.
+  constexpr int64_t kUncachedBytes = 32 << 20;
+  const bool streams =
+      written.numel() * element_size(written.dtype) >= kUncachedBytes && shape.size() / lines % kLanes == 0;
   parallel_for(shape.batch * lines, shape.size() / lines, [&](int64_t begin, int64_t end) {
-    (shape.channels_last ? sweep_lines<true, Body> : sweep_lines<false, Body>)(shape, begin, end, body);
+    (shape.channels_last ? sweep_lines<true, Body> : sweep_lines<false, Body>)(shape, streams, begin, end, body);
   });
 }
 
@@ -121,7 +129,7 @@ void reduce_positions(const MapShape& shape, const State& initial, const Step& s
             State state = states[i / kLanes];
             for (int64_t s = start; s < stop; ++s) {
               state = step(state, Site<true, decltype(count)>{image, first + i, s, s * shape.channels + first + i,
-                                                              count, kPositions * shape.channels});
+                                                              count, false, kPositions * shape.channels});
             }
             states[i / kLanes] = state;
           });

@@ -3,152 +3,166 @@
 namespace fgvc::FGVC_ISA {
 namespace {
 
-#if defined(__AVX512BF16__)
-constexpr bool kHasPairedProduct = true;
-#else
-constexpr bool kHasPairedProduct = false;
-#endif
+constexpr int64_t kLine = 64;
 
-// Panels are multiplied in blocks that stay in the second-level cache.
-constexpr int64_t kBlockBytes = 256 * 1024;
+// Rows per block of panels that stays in the second-level cache.
+int64_t block_rows(int64_t words) { return kTile * std::clamp<int64_t>(256 * 1024 / (kTile * 4 * words), 1, 16); }
 
-template <bool paired>
-FGVC_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-#if defined(__AVX512BF16__)
-  if constexpr (paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#endif
-  return fma(a, b, sum);
-}
+int64_t tile_cost(int64_t depth) { return kTile * kTile * (1 + depth / 16); }
 
-template <bool paired, int vectors = kTileVectors>
-void strip(const float* a, const float* b, int64_t steps, int64_t columns, float* out, int64_t stride) {
-  if constexpr (vectors > 1) {
-    if (columns <= (vectors - 1) * kLanes) return strip<paired, vectors - 1>(a, b, steps, columns, out, stride);
-  }
-  Vec sums[kStripRows][vectors] = {};
-#pragma GCC unroll 2
-  for (int64_t step = 0; step < steps; ++step, a += kTile, b += kTile) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kStripRows; ++i) {
-#pragma GCC unroll 3
-      for (int j = 0; j < vectors; ++j)
-        sums[i][j] = multiply_add<paired>(splat(a[i]), load(b + j * kLanes), sums[i][j]);
-    }
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < kStripRows; ++i) {
-#pragma GCC unroll 3
-    for (int j = 0; j < vectors; ++j) store(out + i * stride + j * kLanes, sums[i][j]);
-  }
-}
-
-// `a_row` and `b_row` locate the tile in the panels, `tile` in the whole product.
-void multiply_tile(const Panels& a, int64_t a_row, const Panels& b, int64_t b_row, Tile tile, const TileSink& sink) {
-  alignas(64) float values[kTile * kTile + kLanes];
-  for (int64_t i = 0; i < tile.rows; i += kStripRows) {
-    multiply_strip(a, a_row + i, b, b_row, tile.columns, values + i * kTile, kTile);
-  }
-  tile.values = values;
-  sink(tile);
-}
-
-Tile tile_at(const Matrix& a, int64_t row, const Matrix& b, int64_t column) {
-  return {nullptr, row, column, std::min<int64_t>(kTile, a.rows - row), std::min<int64_t>(kTile, b.rows - column)};
-}
-
-Panels pack_whole(const Matrix& matrix, DType dtype) {
-  Panels panels(matrix.rows, matrix.columns, dtype);
+Panels pack_whole(const Matrix& matrix, bool paired) {
+  Panels panels(matrix.rows, matrix.columns, paired);
   parallel_for(ceil_div(matrix.rows, kTile), kTile * matrix.columns,
                [&](int64_t begin, int64_t end) { panels.pack(matrix, begin, end); });
   return panels;
 }
 
-int64_t tile_cost(int64_t depth) { return kTile * kTile * (1 + depth / 16); }
+// Deals a block's cache lines out to successive strips, `words` lines to each.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
 
-}  // namespace
-
-Panels::Panels(int64_t max_rows, int64_t depth, DType dtype)
-    : paired_(kHasPairedProduct && dtype == DType::bfloat16),
-      steps_(paired_ ? ceil_div(depth, 2) : depth),
-      words_(round_up(max_rows, kTile) * steps_) {}
-
-void Panels::pack(const Matrix& matrix, int64_t first, int64_t last) {
-  last = std::min(last, ceil_div(matrix.rows, kTile));
-  Matrix source = matrix;
-  // Pairs that are adjacent in memory move as whole words.
-  const bool whole_words = paired_ && matrix.column_stride == 1 && (matrix.columns | matrix.row_stride) % 2 == 0 &&
-                           uintptr_t(matrix.data) % 4 == 0;
-  if (whole_words) source = {matrix.data, DType::float32, matrix.rows, steps_, matrix.row_stride / 2, 1};
-  const bool interleave = paired_ && !whole_words;
-
-  // A row-major source is read a panel at a time, a column-major one a few columns at a time.
-  constexpr int64_t kFewColumns = 32;
-  const int64_t chunk = source.column_stride == 1 && !interleave ? source.columns : kFewColumns;
-  for (int64_t column = 0; column < source.columns; column += chunk) {
-    for (int64_t index = first; index < last; ++index) {
-      const Matrix part = source.block(index * kTile, column, kTile, chunk).t();
-      if (!interleave) {
-        read_block(part, panel(index) + column * kTile, kTile);
-        continue;
-      }
-      alignas(64) float values[kFewColumns][kTile];
-      read_block(part, values[0], kTile);
-      float* words = panel(index) + column / 2 * kTile;
-      for (int64_t k = 0; k < part.rows; k += 2, words += kTile) {
-        for (int64_t j = 0; j < part.columns; j += kLanes) {
-          const BitVec second = k + 1 < part.rows ? load_bits(values[k + 1] + j) : BitVec{};
-          store_bits(words + j, load_bits(values[k] + j) >> 16 | second);
-        }
-      }
+  Prefetcher(const Matrix& block, int64_t words) : start_(uintptr_t(block.data)) {
+    const int64_t size = element_size(block.dtype);
+    if (block.rows <= 0) return;
+    if (block.column_stride == 1) {  // one run of memory
+      step_ = kLine, across_ = 1, down_ = ceil_div(block.rows * block.row_stride * size, words * kLine);
+    } else {  // a short run per column
+      step_ = block.column_stride * size, down_ = ceil_div(block.columns, words);
+      across_ = ceil_div(start_ % kLine + block.rows * size, kLine) + (step_ % kLine != 0);
     }
+    jump_ = words * step_;
+  }
+
+  Lookahead next() {
+    if (dealt_ == across_ * down_) return {};
+    const int64_t index = dealt_++;
+    return {start_ + index % across_ * kLine + index / across_ * jump_, step_};
+  }
+
+ private:
+  uintptr_t start_ = 0;
+  int64_t step_ = 0, jump_ = 0, across_ = 0, down_ = 0, dealt_ = 0;
+};
+
+// A block's lines arrive while the values that will overwrite them are computed.
+void prefetch_for_writing(const Matrix& block) {
+  const Matrix lines = block.column_stride == 1 ? block : block.t();
+  const int64_t size = element_size(block.dtype), last = lines.columns * size - 1;
+  for (int64_t row = 0; row < lines.rows; ++row) {
+    const char* start = static_cast<const char*>(lines.data) + row * lines.row_stride * size;
+    for (int64_t offset = 0; offset < last; offset += kLine) prefetch(start, offset);
+    prefetch(start, last);
   }
 }
 
-void multiply_strip(const Panels& a, int64_t row, const Panels& b, int64_t column, int64_t columns, float* out,
-                    int64_t stride) {
-  (a.paired_ ? strip<kHasPairedProduct> : strip<false>)(a.panel(row / kTile) + row % kTile, b.panel(column / kTile),
-                                                        a.steps_, columns, out, stride);
-}
+// The roles of the factors: `broadcast` supplies the strips, and `packed` the vectors.
+struct Plan {
+  Matrix broadcast, packed;
+  bool swapped;  // the strips come from b, so tiles come out transposed
 
-void matmul(const Matrix& a, const Matrix& b, const TileSink& sink) {
-  // The smaller factor is packed once and shared. Each thread streams its part of the larger through its own cache.
-  const bool streams_a = a.rows > b.rows;
-  const Matrix &shared = streams_a ? b : a, &streamed = streams_a ? a : b;
-  const DType dtype = a.dtype == b.dtype ? a.dtype : DType::float32;
-  const Panels whole = pack_whole(shared, dtype);
-  const int64_t block_rows = kTile * std::clamp<int64_t>(kBlockBytes / whole.panel_bytes(), 1, 16);
+  // In cycles, roughly.
+  int64_t cost(bool paired, int64_t transpositions) const {
+    const auto packing = [](const Matrix& m) { return m.rows * m.columns / kLanes * (m.column_stride == 1 ? 5 : 2); };
+    const int64_t vectors = ceil_div(packed.rows, kLanes), words = packed.columns / (paired ? 2 : 1);
 
-  const int64_t cost = ceil_div(shared.rows, kTile) * tile_cost(a.columns);
-  parallel_for(ceil_div(streamed.rows, kTile), cost, [&](int64_t begin, int64_t end) {
-    Panels part(std::min(block_rows, (end - begin) * kTile), a.columns, dtype);
-    for (int64_t start = begin * kTile; start < end * kTile; start += block_rows) {
-      const Matrix block = streamed.block(start, 0, std::min(block_rows, end * kTile - start), a.columns);
-      part.pack(block);
-      for (int64_t i = 0; i < shared.rows; i += kTile) {
-        for (int64_t j = 0; j < block.rows; j += kTile) {
-          if (streams_a) {
-            multiply_tile(part, j, whole, i, tile_at(a, start + j, b, i), sink);
-          } else {
-            multiply_tile(whole, i, part, j, tile_at(a, i, b, start + j), sink);
-          }
-        }
+    // A factor that is packed whole also makes a round trip through memory.
+    return round_up(broadcast.rows, kStripRows) * vectors * words / 2 + packing(packed) +
+           (is_rows_of_words(broadcast, paired) ? 0 : 3 * packing(broadcast)) +
+           broadcast.rows * vectors * 4 * transpositions;
+  }
+};
+
+}  // namespace
+
+void matmul(const Matrix& a, const Matrix& b, const Matrix& product, const Epilogue& finish) {
+  const bool paired = is_paired(a.dtype, b.dtype), by_rows = product.column_stride == 1;
+  const Plan straight{a, b, false}, swapped{b, a, true};
+  const int64_t swapped_transpositions = finish ? 1 + !by_rows : by_rows;  // of each tile
+  const Plan plan =
+      straight.cost(paired, !by_rows) <= swapped.cost(paired, swapped_transpositions) ? straight : swapped;
+  const Matrix &broadcast = plan.broadcast, &packed = plan.packed;
+  const Matrix target = plan.swapped ? product.t() : product;
+
+  const bool in_place = is_rows_of_words(broadcast, paired);
+  const Panels copy = pack_whole(broadcast.block(0, 0, in_place ? 0 : broadcast.rows, a.columns), paired);
+  const auto strip_at = [&](int64_t row) {
+    if (!in_place) return copy.strip(row);
+    const int64_t stride = broadcast.row_stride / (paired ? 2 : 1);
+    return Strip{static_cast<const float*>(broadcast.data) + row * stride, broadcast.rows - row, stride, 1};
+  };
+
+  const auto multiply_tile = [&](int64_t row, const Panels& panels, int64_t panel_row, int64_t column,
+                                 Prefetcher& next) {
+    const Matrix place = target.block(row, column, kTile, kTile);
+    alignas(64) float values[kTile * kTile + kLanes], turned[kTile * kTile + kLanes];
+    prefetch_for_writing(place);
+    for (int64_t i = 0; i < place.rows; i += kStripRows) {
+      panels.multiply(strip_at(row + i), panel_row, place.columns, values + i * kTile, kTile, next.next());
+    }
+    if (finish && plan.swapped) {
+      read_block({values, DType::float32, place.columns, place.rows, 1, kTile}, turned, kTile);
+      finish({turned, column, row, place.columns, place.rows});
+      return write_block(turned, kTile, place.t());
+    }
+    if (finish) finish({values, row, column, place.rows, place.columns});
+    write_block(values, kTile, place);
+  };
+
+  // A thread packs its blocks one at a time, and runs its strips against each.
+  const auto multiply_part = [&](int64_t first_row, int64_t last_row, int64_t first_column, int64_t last_column) {
+    last_column = std::min(last_column, packed.rows);
+    const int64_t width = block_rows(copy.words());
+    const auto block_at = [&](int64_t column) {
+      return packed.block(column, 0, std::min(width, last_column - column), a.columns);
+    };
+    Panels panels(block_at(first_column).rows, a.columns, paired);
+    for (int64_t column = first_column; column < last_column; column += width) {
+      const Matrix block = block_at(column);
+      panels.pack(block);
+      Prefetcher next =
+          column + width < last_column ? Prefetcher(block_at(column + width), copy.words()) : Prefetcher();
+      for (int64_t row = first_row; row < last_row; row += kTile) {
+        for (int64_t j = 0; j < block.rows; j += kTile) multiply_tile(row, panels, j, column + j, next);
       }
     }
-  });
+  };
+
+  // Threads share the panels where those divide evenly enough. Otherwise each packs them all, and they share the
+  // strips.
+  const int64_t down = ceil_div(broadcast.rows, kTile), across = ceil_div(packed.rows, kTile);
+  if (ceil_div(across, thread_limit) * (4 * down + 1) <= across * (4 * ceil_div(down, thread_limit) + 1)) {
+    parallel_for(across, down * tile_cost(a.columns),
+                 [&](int64_t begin, int64_t end) { multiply_part(0, broadcast.rows, begin * kTile, end * kTile); });
+  } else {
+    parallel_for(down, across * tile_cost(a.columns),
+                 [&](int64_t begin, int64_t end) { multiply_part(begin * kTile, end * kTile, 0, packed.rows); });
+  }
 }
 
-void gram(const Matrix& a, const TileSink& sink) {
-  const Panels panels = pack_whole(a, a.dtype);
-  const int64_t count = ceil_div(a.rows, kTile);
-  const int64_t block = std::clamp<int64_t>(kBlockBytes / panels.panel_bytes(), 1, 16);
+void gram(const Matrix& a, const Matrix& product, const Epilogue& finish) {
+  const Panels panels = pack_whole(a, is_paired(a.dtype, a.dtype));
+  const auto multiply_tile = [&](int64_t row, int64_t column) {
+    const Matrix place = product.block(row, column, kTile, kTile),
+                 mirror = product.t().block(row, column, kTile, kTile);
+    alignas(64) float values[kTile * kTile + kLanes];
+    prefetch_for_writing(place), prefetch_for_writing(mirror);
+    for (int64_t i = 0; i < place.rows; i += kStripRows) {
+      panels.multiply(panels.strip(row + i), column, place.columns, values + i * kTile, kTile);
+    }
+    finish({values, row, column, place.rows, place.columns});
+    write_block(values, kTile, place);
+    if (row != column) write_block(values, kTile, mirror);
+  };
+
+  const int64_t count = ceil_div(a.rows, kTile), block = block_rows(panels.words()) / kTile;
   parallel_for(count * (count + 1) / 2, tile_cost(a.columns), [&](int64_t begin, int64_t end) {
     int64_t number = 0;  // every thread walks the triangle in the same order, and takes its own tiles
     for (int64_t start = 0; start < count && number < end; start += block) {
       const int64_t stop = std::min(start + block, count);
       for (int64_t i = 0; i < stop; ++i) {
         for (int64_t j = std::max(i, start); j < stop; ++j, ++number) {
-          if (number < begin || number >= end) continue;
-          multiply_tile(panels, i * kTile, panels, j * kTile, tile_at(a, i * kTile, a, j * kTile), sink);
+          if (number >= begin && number < end) multiply_tile(i * kTile, j * kTile);
         }
       }
     }

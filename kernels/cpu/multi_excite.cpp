@@ -43,7 +43,7 @@ void squeeze_with_peak(const MapShape shape, const T* x, float* mean, float* pea
 
 template <class T>
 void scale(const MapShape shape, const T* x, const float* gates, const Tensor stack) {
-  sweep(shape, [=, out = stack.as<T>()](const auto& site) {
+  sweep(shape, stack, [=, out = stack.as<T>()](const auto& site) {
     const Vec v = site.read(x, shape.size());
     for (int64_t p = 0; p < stack.sizes[1]; ++p) {
       const Vec gate = site.per_channel(gates + (p * shape.batch + site.image) * shape.channels);
@@ -74,9 +74,9 @@ void correlate(const MapShape shape, const T* x, const Tensor stack, int64_t fir
 
 // grad_x = the mean's gradient, given per position, plus direct(site).
 template <class T, class Direct>
-void spread(const MapShape shape, const float* per_position, T* grad_x, Direct direct) {
-  sweep(shape, [=](const auto& site) {
-    site.write(grad_x, shape.size(), site.per_channel(per_position + site.image * shape.channels) + direct(site));
+void spread(const MapShape shape, const float* per_position, const Tensor& grad_x, Direct direct) {
+  sweep(shape, grad_x, [=, out = grad_x.as<T>()](const auto& site) {
+    site.write(out, shape.size(), site.per_channel(per_position + site.image * shape.channels) + direct(site));
   });
 }
 
@@ -125,9 +125,8 @@ struct Gates {
 
 template <class Activation>
 void linear(const Matrix& input, const Matrix& weight, const float* bias, Activation activation, const Matrix& out) {
-  matmul(input, weight, [&](const Tile& tile) {
+  matmul(input, weight, out, [&](const Tile& tile) {
     tile.update([&](int64_t, int64_t j, Vec v, int count) { return activation(v + load(bias + j, count)); });
-    tile.write(out);
   });
 }
 
@@ -220,35 +219,34 @@ void multi_excite_backward(In grad, In x, In w1, In, In w2, In, In mean, In peak
     const Matrix logit_rows = row_major(grad_logits, batch, channels),
                  hidden_rows = row_major(grad_hidden.get(), batch, width);
     linear_backward(logit_rows, gates.hidden_of(p), p, grad_w2, grad_b2);
-    matmul(logit_rows, row_major(w2, channels, width, p).t(), [&](const Tile& tile) {
+    matmul(logit_rows, row_major(w2, channels, width, p).t(), hidden_rows, [&](const Tile& tile) {
       tile.update([&](int64_t image, int64_t j, Vec v, int n) {
         return load(gates.hidden + (p * batch + image) * width + j, n) <= 0 ? Vec{} : v;
       });
-      tile.write(hidden_rows);
     });
     linear_backward(hidden_rows, gates.input_of(p), p, grad_w1, grad_b1);
-    matmul(hidden_rows, row_major(w1, width, channels, p).t(), [&](const Tile& tile) {
-      tile.update([&](int64_t image, int64_t c, Vec v, int n) {
-        const int64_t i = image * channels + c;
-        if (!gates.complementary) return v + load(grad_mean + i, n);
-        store(grad_left + i, fma(v, load(gates.mean + i, n), load(grad_left + i, n)), n);
-        return fma(v, load(gates.left + p * size + i, n), load(grad_mean + i, n));
-      });
-      tile.write(row_major(grad_mean.get(), batch, channels));
-    });
+    matmul(hidden_rows, row_major(w1, width, channels, p).t(), row_major(grad_mean.get(), batch, channels),
+           [&](const Tile& tile) {
+             tile.update([&](int64_t image, int64_t c, Vec v, int n) {
+               const int64_t i = image * channels + c;
+               if (!gates.complementary) return v + load(grad_mean + i, n);
+               store(grad_left + i, fma(v, load(gates.mean + i, n), load(grad_left + i, n)), n);
+               return fma(v, load(gates.left + p * size + i, n), load(grad_mean + i, n));
+             });
+           });
   }
 
   for (int64_t i = 0; i < size; ++i) grad_mean[i] /= shape.positions;
-  visit_floats(grad_x, [&]<class T>(T* out) {
-    if (pool == "avg") return spread(shape, grad_mean, out, [](const auto&) { return Vec{}; });
+  visit_floats(grad_x, [&]<class T>(T*) {
+    if (pool == "avg") return spread<T>(shape, grad_mean, grad_x, [](const auto&) { return Vec{}; });
     if (pool == "max") {
-      return spread(
-          shape, grad_mean, out, [=, where = peak_position.as<int32_t>(), value = grad_peak.get()](const auto& site) {
+      return spread<T>(
+          shape, grad_mean, grad_x, [=, where = peak_position.as<int32_t>(), value = grad_peak.get()](const auto& site) {
             const int64_t row = site.image * channels;
             return site.per_channel(where + row) == to_float(site.positions()) ? site.per_channel(value + row) : Vec{};
           });
     }
-    spread(shape, grad_mean, out, [=, stack = grad](const auto& site) {
+    spread<T>(shape, grad_mean, grad_x, [=, stack = grad](const auto& site) {
       Vec sum = {};
       for (int64_t p = 0; p < stack.sizes[1]; ++p) {
         const Vec upstream = site.read(stack.as<T>() + p * stack.strides[1], stack.strides[0]);

@@ -52,7 +52,7 @@ void pairwise_distances_forward(In x, In y, std::string_view name, Out distances
   if (y) square_norms(right, squares + right_start);
   const Scratch inverses = inverse_norms(squared_norms);
 
-  const TileSink finish = [&](const Tile& tile) {
+  const Epilogue finish = [&](const Tile& tile) {
     tile.update([=, symmetric = !y, inverse = inverses.get()](int64_t i, int64_t j, Vec product, int n)
                     FGVC_INLINE_LAMBDA {
                       if (metric == Metric::dot) return -product;
@@ -61,9 +61,8 @@ void pairwise_distances_forward(In x, In y, std::string_view name, Out distances
                       const Vec distance = max(Vec{}, squares[i] + load(squares + right_start + j, n) - 2 * product);
                       return symmetric ? (lane_indices() == int32_t(i - j) ? distance * 0 : distance) : distance;
                     });
-    y ? tile.write(out) : tile.write_both_halves(out);
   };
-  y ? matmul(left, right, finish) : gram(left, finish);
+  y ? matmul(left, right, out, finish) : gram(left, out, finish);
 }
 
 // Under every metric, row i's gradient is slopeᵢ·(Σⱼ weightᵢⱼ·otherⱼ − pullᵢ·rowᵢ).
@@ -111,13 +110,12 @@ void pairwise_distances_backward(In grad, In scale, In x, In y, In distances, In
 
   const float factor = (scale ? *scale.as<float>() : 1) * (metric == Metric::euclidean ? -2 : -1);
   visit_floats(own, [&](const auto* rows) {
-    matmul(weights, other.t(), [&](const Tile& tile) {
+    matmul(weights, other.t(), rows_of(grad_rows), [&](const Tile& tile) {
       tile.update([=, depth = own.columns, inverse = inverses + own_start, pull = pulls.get()](
                       int64_t i, int64_t d, Vec mixed, int n) FGVC_INLINE_LAMBDA {
         const float slope = metric == Metric::cosine ? factor * inverse[i] : factor;
         return slope * (metric == Metric::dot ? mixed : mixed - pull[i] * load(rows + i * depth + d, n));
       });
-      tile.write(rows_of(grad_rows));
     });
   });
 }
