@@ -63,3 +63,9 @@ def save_state(ctx: Context, tensors: tuple[Tensor | None, ...], state: tuple[Te
 
 def empty_float(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
+
+
+def empty_gradients(x: Tensor, y: Tensor | None, needs_x: bool, needs_y: bool) -> tuple[Tensor, Tensor]:
+    """An op cannot return None, so a gradient that is not needed has no elements."""
+    grad_x = torch.empty_like(x) if needs_x else x.new_empty(0)
+    return grad_x, torch.empty_like(y) if needs_y and y is not None else x.new_empty(0)

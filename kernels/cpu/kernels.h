@@ -40,7 +40,7 @@ using Out = const Tensor&;
                               Out grad_distances, Out distances, Out squared_norms))                                  \
   KERNEL(pairwise_distances_forward, (In x, In y, std::string_view metric, Out distances, Out squared_norms))         \
   KERNEL(pairwise_distances_backward, (In grad, In scale, In x, In y, In distances, In squared_norms,                 \
-                                       std::string_view metric, bool of_y, Out grad_rows))
+                                       std::string_view metric, bool needs_x, bool needs_y, Out grad_x, Out grad_y))
 
 struct CpuKernels {
 #define FGVC_MEMBER(name, parameters) void(*name) parameters;

@@ -80,7 +80,7 @@ template <bool channels_last, class Body>
   end_streaming();
 }
 
-// Calls body(site) over all of the maps, in memory order. Sites may overlap, so `body` must not read what it writes.
+// Calls body(site) over all of the maps, to fill `written`. Sites may overlap, so `body` must not read what it writes.
 template <class Body>
 void sweep(const MapShape& shape, const Tensor& written, const Body& body) {
   const int64_t lines = shape.channels_last ? shape.positions : shape.channels;
@@ -89,7 +89,12 @@ void sweep(const MapShape& shape, const Tensor& written, const Body& body) {
   const bool streams =
       written.numel() * element_size(written.dtype) >= kUncachedBytes && shape.size() / lines % kLanes == 0;
   parallel_for(shape.batch * lines, shape.size() / lines, [&](int64_t begin, int64_t end) {
-    (shape.channels_last ? sweep_lines<true, Body> : sweep_lines<false, Body>)(shape, streams, begin, end, body);
+    // The last runs first: they are what the pass before left in the cache.
+    const int64_t run = ceil_div(256 * 1024, shape.size() / lines);
+    for (int64_t stop = end; stop > begin; stop -= run) {
+      const auto pass = shape.channels_last ? sweep_lines<true, Body> : sweep_lines<false, Body>;
+      pass(shape, streams, std::max(stop - run, begin), stop, body);
+    }
   });
 }
 

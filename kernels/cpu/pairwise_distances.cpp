@@ -32,6 +32,7 @@ void square_norms(const Matrix& matrix, float* out) {
       for (int64_t row = begin; row < end; ++row) {
         Vec sum = {};
         for_vectors(matrix.columns, [&](int64_t i, auto n) FGVC_INLINE_LAMBDA {
+          prefetch(data + row * matrix.columns + i, 1024);
           const Vec v = load(data + row * matrix.columns + i, n);
           sum += v * v;
         });
@@ -41,34 +42,9 @@ void square_norms(const Matrix& matrix, float* out) {
   });
 }
 
-}  // namespace
-
-void pairwise_distances_forward(In x, In y, std::string_view name, Out distances, Out squared_norms) {
-  const Metric metric = parse(name);
-  const Matrix left = rows_of(x), right = rows_of(y ? y : x), out = row_major(distances, left.rows, right.rows);
-  const int64_t right_start = y ? left.rows : 0;
-  float* squares = squared_norms.as<float>();
-  square_norms(left, squares);
-  if (y) square_norms(right, squares + right_start);
-  const Scratch inverses = inverse_norms(squared_norms);
-
-  const Epilogue finish = [&](const Tile& tile) {
-    tile.update([=, symmetric = !y, inverse = inverses.get()](int64_t i, int64_t j, Vec product, int n)
-                    FGVC_INLINE_LAMBDA {
-                      if (metric == Metric::dot) return -product;
-                      if (metric == Metric::cosine)
-                        return 1 - product * (inverse[i] * load(inverse + right_start + j, n));
-                      const Vec distance = max(Vec{}, squares[i] + load(squares + right_start + j, n) - 2 * product);
-                      return symmetric ? (lane_indices() == int32_t(i - j) ? distance * 0 : distance) : distance;
-                    });
-  };
-  y ? matmul(left, right, out, finish) : gram(left, out, finish);
-}
-
 // Under every metric, row i's gradient is slopeᵢ·(Σⱼ weightᵢⱼ·otherⱼ − pullᵢ·rowᵢ).
-void pairwise_distances_backward(In grad, In scale, In x, In y, In distances, In squared_norms, std::string_view name,
-                                 bool of_y, Out grad_rows) {
-  const Metric metric = parse(name);
+void row_gradients(In grad, In scale, In x, In y, In distances, In squared_norms, Metric metric, bool of_y,
+                   Out grad_rows) {
   const Matrix left = rows_of(x), right = rows_of(y ? y : x);
   const Matrix &own = of_y ? right : left, &other = of_y ? left : right;
   const auto oriented = [&](const Tensor& pairs) {
@@ -118,6 +94,36 @@ void pairwise_distances_backward(In grad, In scale, In x, In y, In distances, In
       });
     });
   });
+}
+
+}  // namespace
+
+void pairwise_distances_forward(In x, In y, std::string_view name, Out distances, Out squared_norms) {
+  const Metric metric = parse(name);
+  const Matrix left = rows_of(x), right = rows_of(y ? y : x), out = row_major(distances, left.rows, right.rows);
+  const int64_t right_start = y ? left.rows : 0;
+  float* squares = squared_norms.as<float>();
+  square_norms(left, squares);
+  if (y) square_norms(right, squares + right_start);
+  const Scratch inverses = inverse_norms(squared_norms);
+
+  const Epilogue finish = [&](const Tile& tile) {
+    tile.update([=, symmetric = !y, inverse = inverses.get()](int64_t i, int64_t j, Vec product, int n)
+                    FGVC_INLINE_LAMBDA {
+                      if (metric == Metric::dot) return -product;
+                      if (metric == Metric::cosine)
+                        return 1 - product * (inverse[i] * load(inverse + right_start + j, n));
+                      const Vec distance = max(Vec{}, squares[i] + load(squares + right_start + j, n) - 2 * product);
+                      return symmetric ? (lane_indices() == int32_t(i - j) ? distance * 0 : distance) : distance;
+                    });
+  };
+  y ? matmul(left, right, out, finish) : gram(left, out, finish);
+}
+
+void pairwise_distances_backward(In grad, In scale, In x, In y, In distances, In squared_norms, std::string_view name,
+                                 bool needs_x, bool needs_y, Out grad_x, Out grad_y) {
+  if (needs_x) row_gradients(grad, scale, x, y, distances, squared_norms, parse(name), false, grad_x);
+  if (needs_y) row_gradients(grad, scale, x, y, distances, squared_norms, parse(name), true, grad_y);
 }
 
 }  // namespace fgvc::FGVC_ISA

@@ -42,17 +42,40 @@ void multiply_strip(const Strip& strip, const float* panel, int64_t words, int64
   }
 }
 
-// Packs a bfloat16 block [depth, rows] whose rows are contiguous: each word gets two consecutive depths.
-void interleave(const Matrix& block, float* words) {
+// Packs a block of at most kTile bfloat16 rows, two consecutive depths to a word.
+void pack_pairs(const Matrix block, float* words) {
   const BFloat16* from = static_cast<const BFloat16*>(block.data);
-  const int64_t stride = block.row_stride, depth = block.rows, rows = block.columns;
-  for (int64_t k = 0; k < depth; k += 2, from += 2 * stride, words += kTile) {
-    for_vectors(rows, [&](int64_t j, auto n) FGVC_INLINE_LAMBDA {
-      prefetch(from + j, depth * stride), prefetch(from + j, (depth + 1) * stride);
-      store_bits(words + j,
-                 load_bits(from + j, n) | (k + 1 < depth ? load_bits(from + stride + j, n) << 16 : BitVec{}));
-    });
+  const int64_t depth = block.columns;
+  if (block.column_stride != 1) {
+    const int64_t stride = block.column_stride;
+    for (int64_t k = 0; k < depth; k += 2, from += 2 * stride, words += kTile) {
+      for_vectors(block.rows, [&](int64_t j, auto n) FGVC_INLINE_LAMBDA {
+        prefetch(from + j, depth * stride), prefetch(from + j, (depth + 1) * stride);
+        const BitVec second = k + 1 < depth ? load_bits(from + stride + j, n) << 16 : BitVec{};
+        store_bits(words + j, load_bits(from + j, n) | second);
+      });
+    }
+    return;
   }
+#if defined(__AVX512BF16__)
+  for_vectors(block.rows, [&](int64_t row, auto rows) FGVC_INLINE_LAMBDA {
+    for (int64_t k = 0; k < depth; k += 2 * kLanes) {
+      const int count = int(std::min<int64_t>(depth - k, 2 * kLanes));
+      Vec tile[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        const BFloat16* at = from + (row + i) * block.row_stride + k;
+        prefetch(at, kLanes * block.row_stride);
+        tile[i] = i < rows ? Vec(_mm512_maskz_loadu_epi16(__mmask32((1ull << count) - 1), at)) : Vec{};
+      }
+      transpose(tile);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (2 * i < count) store(words + (k / 2 + i) * kTile + row, tile[i]);
+      }
+    }
+  });
+#endif
 }
 
 }  // namespace
@@ -66,29 +89,13 @@ void Panels::multiply(const Strip& strip, int64_t row, int64_t count, float* out
 
 void Panels::pack(const Matrix& matrix, int64_t first, int64_t last) {
   last = std::min(last, ceil_div(matrix.rows, kTile));
-  const bool moves_words = !paired_ || is_rows_of_words(matrix, paired_);
-  const Matrix source = paired_ && moves_words
-                            ? Matrix{matrix.data, DType::float32, matrix.rows, words_, matrix.row_stride / 2, 1}
-                            : matrix;
-
-  // A row-major source is read a panel at a time, a column-major one a few columns at a time.
-  constexpr int64_t kFewColumns = 32;
-  const int64_t chunk = source.column_stride == 1 && moves_words ? source.columns : kFewColumns;
-  for (int64_t column = 0; column < source.columns; column += chunk) {
+  // A row-major matrix is read a panel at a time, a column-major one a few columns at a time.
+  const int64_t chunk = matrix.column_stride == 1 ? matrix.columns : 32;
+  for (int64_t column = 0; column < matrix.columns; column += chunk) {
     for (int64_t index = first; index < last; ++index) {
-      Matrix block = source.block(index * kTile, column, kTile, chunk).t();
-      if (moves_words) {
-        read_block(block, panel(index) + column * kTile, kTile);
-        continue;
-      }
-      BFloat16 turned[kFewColumns * kTile];
-      if (block.column_stride != 1) {  // row-major, but with pairs that straddle words
-        alignas(64) float values[kFewColumns * kTile + kLanes];
-        read_block(block, values, kTile);
-        block = {turned, DType::bfloat16, block.rows, block.columns, kTile, 1};
-        write_block(values, kTile, block);
-      }
-      interleave(block, panel(index) + column / 2 * kTile);
+      const Matrix block = matrix.block(index * kTile, column, kTile, chunk);
+      paired_ ? pack_pairs(block, panel(index) + column / 2 * kTile)
+              : read_block(block.t(), panel(index) + column * kTile, kTile);
     }
   }
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import check_maps, check_tensor
 from fgvc_fast.ops._layout import dense
-from fgvc_fast.ops._registration import Context, empty_float, fused_op, save_state
+from fgvc_fast.ops._registration import Context, empty_float, empty_gradients, fused_op, save_state
 from fgvc_fast.ops.bilinear_pool import reference
 
 
@@ -53,9 +53,7 @@ def bilinear_pool_forward(x: Tensor, y: Tensor | None, eps: float) -> tuple[Tens
 def bilinear_pool_backward(
     grad: Tensor, x: Tensor, y: Tensor | None, out: Tensor, squared_norms: Tensor, needs_x: bool, needs_y: bool
 ) -> tuple[Tensor, Tensor]:
-    grad_x = torch.empty_like(x) if needs_x else x.new_empty(0)
-    grad_y = torch.empty_like(y) if needs_y and y is not None else x.new_empty(0)
-    return grad_x, grad_y
+    return empty_gradients(x, y, needs_x, needs_y)
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -60,8 +60,8 @@ def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 def _backward(ctx: Context, grad: Tensor, *_: None) -> tuple[Tensor, None, None, None]:
     features, grad_distances, distances, squared_norms = ctx.saved_tensors
-    arguments = (grad_distances, grad, features, None, distances, squared_norms, ctx.metric, False)
-    return pairwise_distances_backward(*arguments), None, None, None
+    arguments = (grad_distances, grad, features, None, distances, squared_norms, ctx.metric, True, False)
+    return pairwise_distances_backward(*arguments)[0], None, None, None
 
 
 npair_loss_forward.register_autograd(_backward, setup_context=_save)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import check_choice, check_tensor
-from fgvc_fast.ops._registration import Context, empty_float, fused_op, save_state
+from fgvc_fast.ops._registration import Context, empty_float, empty_gradients, fused_op, save_state
 from fgvc_fast.ops.pairwise_distances import reference
 
 Metric = Literal["euclidean", "cosine", "dot"]
@@ -54,10 +54,11 @@ def pairwise_distances_backward(
     distances: Tensor,
     squared_norms: Tensor,
     metric: str,
-    of_y: bool,
-) -> Tensor:
-    """The gradient of `x`, or of `y`, from the distances' gradient `grad` times the scalar `scale`."""
-    return torch.empty_like(y if of_y and y is not None else x)
+    needs_x: bool,
+    needs_y: bool,
+) -> tuple[Tensor, Tensor]:
+    """The distances' gradient is `grad` times the scalar `scale`."""
+    return empty_gradients(x, y, needs_x, needs_y)
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -66,10 +67,11 @@ def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _backward(ctx: Context, grad: Tensor, _: None) -> tuple[Tensor | None, Tensor | None, None]:
-    arguments = (grad.contiguous(), None, *ctx.saved_tensors, ctx.metric)
-    grad_x = pairwise_distances_backward(*arguments, False) if ctx.needs_input_grad[0] else None
-    grad_y = pairwise_distances_backward(*arguments, True) if ctx.needs_input_grad[1] else None
-    return grad_x, grad_y, None
+    needs_x, needs_y = ctx.needs_input_grad[:2]
+    grad_x, grad_y = pairwise_distances_backward(
+        grad.contiguous(), None, *ctx.saved_tensors, ctx.metric, needs_x, needs_y
+    )
+    return grad_x if needs_x else None, grad_y if needs_y else None, None
 
 
 pairwise_distances_forward.register_autograd(_backward, setup_context=_save)

@@ -32,16 +32,20 @@ def pairwise_distances_backward(
     distances: Tensor,
     squared_norms: Tensor,
     metric: str,
-    of_y: bool,
-    grad_rows: Tensor,
+    needs_x: bool,
+    needs_y: bool,
+    grad_x: Tensor,
+    grad_y: Tensor,
 ) -> None:
-    sides = [(x, len(distances), 0), (x, len(distances), 0) if y is None else (y, len(y), len(x))]
-    own, other = reversed(sides) if of_y else sides
+    left = (x, len(distances), 0)  # the rows, their number, and where their squared norms start
+    right = left if y is None else (y, len(y), len(x))
     depth = x.shape[-1]
-    _distances_backward[(cdiv(own[1], BLOCK.value) * cdiv(depth, BLOCK.value),)](
-        grad, scale, distances, squared_norms, *own, *other, grad_rows, depth, metric, y is None, of_y, dot_precision(),
-        num_warps=8,
-    )  # fmt: skip
+    for needed, own, other, out in ((needs_x, left, right, grad_x), (needs_y, right, left, grad_y)):
+        if needed:
+            _distances_backward[(cdiv(own[1], BLOCK.value) * cdiv(depth, BLOCK.value),)](
+                grad, scale, distances, squared_norms, *own, *other, out, depth, metric, y is None, out is grad_y,
+                dot_precision(), num_warps=8,
+            )  # fmt: skip
 
 
 @triton.jit
