@@ -51,7 +51,7 @@ void attention_rollout_forward(const std::vector<Tensor>& queries, const std::ve
           const int64_t count = std::min<int64_t>(kStripRows, tokens - row);
           if (std::none_of(vector + row, vector + row + count, matters)) continue;
           for (int64_t column = 0; column < tokens; column += kTile) {
-            key_panels.multiply(query_panels.strip(row), column, tokens - column, scores + column, stride);
+            key_panels.multiply(query_panels.strip(row, count), column, tokens - column, scores + column, stride);
           }
           for (int64_t i = 0; i < count; ++i) {
             if (matters(vector[row + i])) add_softmax(scores + i * stride, tokens, scale, vector[row + i], attended);

@@ -67,7 +67,7 @@ struct Plan {
     const int64_t vectors = ceil_div(packed.rows, kLanes), words = packed.columns / (paired ? 2 : 1);
 
     // A factor that is packed whole also makes a round trip through memory.
-    return round_up(broadcast.rows, kStripRows) * vectors * words / 2 + packing(packed) +
+    return round_up(broadcast.rows, 4) * vectors * words / 2 + packing(packed) +
            (is_rows_of_words(broadcast, paired) ? 0 : 3 * packing(broadcast)) +
            broadcast.rows * vectors * 4 * transpositions;
   }
@@ -87,7 +87,7 @@ void matmul(const Matrix& a, const Matrix& b, const Matrix& product, const Epilo
   const bool in_place = is_rows_of_words(broadcast, paired);
   const Panels copy = pack_whole(broadcast.block(0, 0, in_place ? 0 : broadcast.rows, a.columns), paired);
   const auto strip_at = [&](int64_t row) {
-    if (!in_place) return copy.strip(row);
+    if (!in_place) return copy.strip(row, broadcast.rows - row);
     const int64_t stride = broadcast.row_stride / (paired ? 2 : 1);
     return Strip{static_cast<const float*>(broadcast.data) + row * stride, broadcast.rows - row, stride, 1};
   };
@@ -148,7 +148,7 @@ void gram(const Matrix& a, const Matrix& product, const Epilogue& finish) {
     alignas(64) float values[kTile * kTile + kLanes];
     prefetch_for_writing(place), prefetch_for_writing(mirror);
     for (int64_t i = 0; i < place.rows; i += kStripRows) {
-      panels.multiply(panels.strip(row + i), column, place.columns, values + i * kTile, kTile);
+      panels.multiply(panels.strip(row + i, place.rows - i), column, place.columns, values + i * kTile, kTile);
     }
     finish({values, row, column, place.rows, place.columns});
     write_block(values, kTile, place);

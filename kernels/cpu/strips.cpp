@@ -11,24 +11,29 @@ FGVC_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
   return fma(a, b, sum);
 }
 
-template <bool paired, int vectors = kTileVectors>
+// Only as many accumulators as the strip and the panel fill.
+template <bool paired, int height = kStripRows, int vectors = kTileVectors>
 void multiply_strip(const Strip& strip, const float* panel, int64_t words, int64_t count, float* out, int64_t stride,
                     Lookahead ahead) {
+  if constexpr (height > 2) {
+    if (strip.rows <= height / 2)
+      return multiply_strip<paired, height / 2, vectors>(strip, panel, words, count, out, stride, ahead);
+  }
   if constexpr (vectors > 1) {
     if (count <= (vectors - 1) * kLanes)
-      return multiply_strip<paired, vectors - 1>(strip, panel, words, count, out, stride, ahead);
+      return multiply_strip<paired, height, vectors - 1>(strip, panel, words, count, out, stride, ahead);
   }
-  const float* rows[kStripRows];
+  const float* rows[height];
 #pragma GCC unroll 8
-  for (int i = 0; i < kStripRows; ++i) rows[i] = strip.first + std::min<int64_t>(i, strip.rows - 1) * strip.row_stride;
+  for (int i = 0; i < height; ++i) rows[i] = strip.first + std::min<int64_t>(i, strip.rows - 1) * strip.row_stride;
   if (!ahead.address) ahead = {uintptr_t(panel), 0};
 
-  Vec sums[kStripRows][vectors] = {};
+  Vec sums[height][vectors] = {};
   for (int64_t k = 0, step = strip.step, end = words * step; k != end; k += step, panel += kTile) {
     prefetch(reinterpret_cast<const char*>(ahead.address), 0);
     ahead.address += ahead.step;
 #pragma GCC unroll 8
-    for (int i = 0; i < kStripRows; ++i) {
+    for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 3
       for (int j = 0; j < vectors; ++j) {
         sums[i][j] = multiply_add<paired>(splat(rows[i][k]), load(panel + j * kLanes), sums[i][j]);
@@ -36,7 +41,7 @@ void multiply_strip(const Strip& strip, const float* panel, int64_t words, int64
     }
   }
 #pragma GCC unroll 8
-  for (int i = 0; i < kStripRows; ++i) {
+  for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 3
     for (int j = 0; j < vectors; ++j) store(out + i * stride + j * kLanes, sums[i][j]);
   }

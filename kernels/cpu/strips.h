@@ -49,11 +49,11 @@ class Panels {
   // Packs the panels [first, last) of `matrix`; by default all.
   void pack(const Matrix& matrix, int64_t first = 0, int64_t last = INT64_MAX);
 
-  // `row` is a multiple of kStripRows.
-  Strip strip(int64_t row) const { return {panel(row / kTile) + row % kTile, kStripRows, 1, kTile}; }
+  // `row` is a multiple of kStripRows, and `rows` are left from there on.
+  Strip strip(int64_t row, int64_t rows) const { return {panel(row / kTile) + row % kTile, rows, 1, kTile}; }
 
-  // out[i·stride + j] = strip[i] · this[row + j], for kStripRows values of i and `count` ≤ kTile of j, rounded up to
-  // whole vectors. `row` is a multiple of kTile.
+  // out[i·stride + j] = strip[i] · this[row + j], for up to kStripRows values of i and `count` ≤ kTile of j, rounded up
+  // to whole vectors. `row` is a multiple of kTile.
   void multiply(const Strip& strip, int64_t row, int64_t count, float* out, int64_t stride, Lookahead ahead = {}) const;
 
   int64_t words() const { return words_; }
