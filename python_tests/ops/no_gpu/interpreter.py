@@ -81,3 +81,12 @@ def patch():
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             extents.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()))
         return arguments, keywords
+
+    # Triton 3.6 calls int() on a one-element array, which current NumPy refuses, so run-time loop bounds fail.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
