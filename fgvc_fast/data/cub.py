@@ -32,6 +32,8 @@ def read_list(path: Path) -> dict[int, str]:
                 values[int(key)] = value
             case _:
                 raise InputError(f"{path}, line {number}: expected a new id and its value, got {line[:80]!r}")
+    if not values:
+        raise InputError(f"{path} is empty")
     return values
 
 

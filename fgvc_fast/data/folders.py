@@ -1,6 +1,7 @@
 """A folder per class, with or without split folders above them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ IMAGE_SUFFIXES = frozenset(
     | {".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl"}
 )
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
-SPLIT_NAMES = {"train": "train(ing)?", "validation": "val(id(ation)?)?", "test": "test(ing)?"}
+SPLIT_NAMES = {"train": "train(ing|val)?", "validation": "val(id(ation)?)?|eval|dev", "test": "test(ing)?"}
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -32,21 +33,33 @@ def _images(folder: Path) -> Iterator[Path]:
             yield path
 
 
+def _split_of(folder: Path) -> str | None:
+    """The split that a name such as `train`, `ValSet` or `cars_test` stands for."""
+    patterns = {split: rf"(.*[_ -])?({name})(set|\d+|[_ -].*)?" for split, name in SPLIT_NAMES.items()}
+    return next((split for split, pattern in patterns.items() if re.fullmatch(pattern, folder.name, re.I)), None)
+
+
 def _split_folders(root: Path) -> dict[str, Path]:
-    """Find folders named like `train`, `Val` or `cars_test`. Empty if the folders under `root` are classes."""
-    folders = _subfolders(root)
-    found = {
-        split: matches
-        for split, name in SPLIT_NAMES.items()
-        if (matches := [path for path in folders if re.fullmatch(rf"(.*[_ -])?{name}([_ -].*|\d+)?", path.name, re.I)])
-    }
-    # "train" is also a vehicle: alone among other folders, it is a split only if it holds folders itself.
-    if "train" not in found or (len(found) == 1 and not any(_subfolders(path) for path in found["train"])):
+    """The split folders under `root`, or none if its folders are classes. A layout that could be either is refused."""
+    folders = [folder for folder in _subfolders(root) if any(_images(folder))]
+    # A class can be named like a split, as "freight_train" is. Images directly in another folder settle it.
+    if any(image.parent == folder for folder in folders if not _split_of(folder) for image in _images(folder)):
         return {}
-    for split, matches in found.items():
-        if len(matches) > 1:
-            raise InputError(f"both {matches[0]} and {matches[1]} could be the {split} split; rename one")
-    return {split: matches[0] for split, matches in found.items()}
+    if "train" not in map(_split_of, folders):
+        names = Counter(inner.name for folder in folders for inner in _subfolders(folder))
+        if shared := [name for name, count in names.items() if count > 1]:
+            raise InputError(
+                f"the folders in {root} could be splits or classes, as several hold a folder {shared[0]!r}; "
+                "name splits train, val and test, or put images directly in their class's folder"
+            )
+        return {}
+    splits: dict[str, Path] = {}
+    for folder in folders:
+        split = _split_of(folder)
+        if split is None or split in splits:
+            raise InputError(f"cannot tell which split {folder} is; keep one folder each for train, val and test")
+        splits[split] = folder
+    return splits
 
 
 def _read_split(folder: Path, classes: list[str]) -> list[Sample]:

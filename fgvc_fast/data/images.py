@@ -18,7 +18,7 @@ from fgvc_fast.validation import InputError
 MEMORY_BUDGET = 2**30  # bytes of resized images that one split may keep
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: str | Path) -> Image.Image:
     """The upright 8-bit RGB picture that a viewer shows, with white behind any transparency."""
     try:
         with Image.open(path) as file:
@@ -56,6 +56,10 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self.kept[index] if index in self.kept else self._decode(index)
         return self.transform(image), self.samples[index].label
+
+    def __getstate__(self) -> dict[str, object]:
+        # Forked workers share the kept images. Spawned ones would each get a copy, so they read the files instead.
+        return self.__dict__ | {"kept": {}}
 
     def _decode(self, index: int) -> Image.Image:
         source = self.samples[index].source

@@ -49,6 +49,7 @@ def test_cubs_lists_decide_however_they_were_saved(tmp_path, change):
     ("replaced", "message"),
     [
         ({"images": "id path\n"}, "images.txt, line 1"),
+        ({"classes": ""}, "classes.txt is empty"),
         ({"classes": "1 a\n1 b\n"}, "classes.txt, line 2"),
         ({"image_class_labels": "1 1\n2 1\n7 2\n"}, "image id 9 is in only one"),
         ({"image_class_labels": "1 1\n2 1\n7 2\n9 3\n"}, "image id 9 has the unknown value '3'"),
@@ -85,8 +86,19 @@ def test_system_files_are_neither_images_nor_classes(tmp_path):
     assert found == [("1.JPG", 0), ("2.png", 0), ("3.jpeg", 1), ("4.webp", 1)]
 
 
-def test_train_can_be_a_class(tmp_path):
-    assert read_dataset(touch(tmp_path, "bus/1.jpg", "bus/2.jpg", "train/1.jpg")).classes == ["bus", "train"]
+@pytest.mark.parametrize("files", [["train/1.jpg"], ["freight_train/front/1.jpg"], ["train/1.jpg", "test_tube/1.jpg"]])
+def test_a_class_can_be_named_like_a_split(tmp_path, files):
+    dataset = read_dataset(touch(tmp_path, "bus/1.jpg", "bus/2.jpg", *files))
+    assert dataset.classes == sorted({"bus", *(file.split("/")[0] for file in files)})
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "split"),
+    [("trainval", "test", "test"), ("TrainSet", "TestSet", "test"), ("train", "eval", "validation")],
+)
+def test_other_names_for_splits(tmp_path, train, other, split):
+    dataset = read_dataset(touch(tmp_path, f"{train}/a/1.jpg", f"{train}/b/2.jpg", f"{other}/b/3.jpg"))
+    assert listed(dataset.held_out[split]) == [("3.jpg", 1)]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +108,8 @@ def test_train_can_be_a_class(tmp_path):
         (["a/1.jpg", "a/2.jpg"], "at least two classes"),
         (["a/1.jpg", "b/notes.txt"], "class 'b' has no training images"),
         (["a/1.jpg", "b/1.jpg"], "every class has only one"),
+        (["fit/a/1.jpg", "fit/b/1.jpg", "check/a/1.jpg"], "could be splits or classes"),
+        (["train/a/1.jpg", "train/b/1.jpg", "extra/a/1.jpg"], "cannot tell which split .*extra is"),
         (["cars_train/1.jpg", "cars_test/1.jpg"], "found no images in class folders"),
         (["train/a/1.jpg", "train/b/1.jpg", "test/c/1.jpg"], "c is not a class of the training images"),
     ],
