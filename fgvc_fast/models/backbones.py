@@ -49,7 +49,8 @@ class BackboneSpec:
         except OSError as error:
             raise InputError(f"cannot get the weights of backbone {self.name!r}: {error}") from error
         except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
-            raise self.unsuitable(f"timm cannot build it with {arguments}: {error}") from error
+            given = ", ".join(f"{name}={value}" for name, value in arguments.items() if value is not None)
+            raise self.unsuitable(f"timm cannot build it with {given} ({error!r})") from error
 
     def probe(self, network: nn.Module, image_size: int | None = None) -> Any:
         """The network's output for one blank image. Its statistics and mode stay as they were."""

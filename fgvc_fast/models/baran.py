@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+import torch.nn.functional as F
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ from fgvc_fast.nn import BilinearPool, SplitAttention
 from fgvc_fast.validation import InputError, check_range
 
 FUSED_CHANNELS = 512
+ROOT_EPS = 1e-3  # bounds the root's slope at zero
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,18 @@ def _stream(spec: BackboneSpec, options: BARANOptions) -> ConvBackbone:
     return stream
 
 
+def _averaging_projection(in_channels: int, out_channels: int) -> nn.Sequential:
+    """A projection that starts by pooling neighbouring channels, since a random one scrambles pretrained features."""
+    layers = projection(in_channels, out_channels)
+    neighbours = F.adaptive_max_pool1d(torch.eye(in_channels), out_channels).T  # [out, in] of 0 and 1
+    with torch.no_grad():  # a little of the random start stays, to make the streams differ
+        layers.get_parameter("0.weight").mul_(0.1).add_(neighbours[..., None, None], alpha=0.5)
+    return layers
+
+
 @register("baran")
 class BARAN(MCModel[BARANOptions]):
-    """Each stream is projected to the same width; their elementwise product is the fused map."""
+    """Each stream is projected to the same width; the root of their elementwise product is the fused map."""
 
     default_backbone = "resnext50_32x4d.a1h_in1k"
     options_type = BARANOptions
@@ -60,13 +72,15 @@ class BARAN(MCModel[BARANOptions]):
         streams = [_stream(spec.backbone, options) for _ in range(2)]
         self.backbone = nn.ModuleList(streams)
         self.channels = options.map_channels(FUSED_CHANNELS, spec.num_classes)
-        self.projections = nn.ModuleList(projection(stream.channels[0], self.channels) for stream in streams)
+        self.projections = nn.ModuleList(_averaging_projection(stream.channels[0], self.channels) for stream in streams)
         self.pool = BilinearPool() if options.head == "outer_product" else None
         self.head = (
-            nn.Linear(self.channels**2, spec.num_classes) if self.pool else mc_head(self.channels, spec.num_classes)
+            nn.Linear(self.channels**2, spec.num_classes)
+            if self.pool
+            else mc_head(self.channels, spec.num_classes, options.pooling)
         )
 
     def map_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         a, b = (project(stream(images)[0]) for stream, project in zip(self.backbone, self.projections, strict=True))
-        fused = a * b
+        fused = (a * b + ROOT_EPS).sqrt()
         return fused, self.head(fused if self.pool is None else self.pool(a, b))

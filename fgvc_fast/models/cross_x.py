@@ -28,7 +28,9 @@ class CrossXOptions(GateOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(1, branches=self.branches)
-        check_range(0, c3s_weights=min(self.c3s_weights), cross_layer_weight=self.cross_layer_weight)
+        check_range(0, cross_layer_weight=self.cross_layer_weight)
+        for weight in self.c3s_weights:
+            check_range(0, c3s_weights=weight)
 
 
 def _branch_and_shortcut(block: ResidualBlock, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,7 +71,7 @@ class CSE(Model[CSEOptions]):
         stages = self.backbone(images)
         inputs = self._fusion_inputs(stages)
         if self.options.combine == "add":
-            sums = [fuse.add(shallow, deep) + fuse(shallow, deep) for fuse, shallow, deep in inputs]
+            sums = [fuse(shallow, deep, with_inputs=True) for fuse, shallow, deep in inputs]
             return self.classifier(global_pool(torch.stack(sums).sum(0), self.pool))
         features = [gate(x)[:, self.branches[0] :].flatten(1) for gate, x in zip(self.gates, stages, strict=True)]
         features += [global_pool(fuse(shallow, deep), self.pool) for fuse, shallow, deep in inputs]

@@ -8,7 +8,8 @@ from fgvc_fast.nn.attention import Pool
 
 def global_pool(x: Tensor, pool: Pool) -> Tensor:
     """Pool the last two axes away."""
-    return x.mean((-2, -1)) if pool == "avg" else x.amax((-2, -1))
+    # Not `amax`: its backward compares values, which a compiler may recompute at another precision.
+    return x.mean((-2, -1)) if pool == "avg" else x.flatten(-2).max(-1).values
 
 
 class StageFusion(nn.Module):
@@ -20,9 +21,8 @@ class StageFusion(nn.Module):
         self.smooth = nn.Conv2d(shallow_channels, shallow_channels, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(shallow_channels)
 
-    def add(self, shallow: Tensor, deep: Tensor) -> Tensor:
-        """The sum of the two maps, in the shallower one's shape."""
-        return shallow + F.interpolate(self.narrow(deep), shallow.shape[2:], mode="nearest")
-
-    def forward(self, shallow: Tensor, deep: Tensor) -> Tensor:
-        return self.norm(self.smooth(self.add(shallow, deep)))
+    def forward(self, shallow: Tensor, deep: Tensor, *, with_inputs: bool = False) -> Tensor:
+        """The fused map, in the shallower one's shape. `with_inputs` adds the two maps to it again."""
+        total = shallow + F.interpolate(self.narrow(deep), shallow.shape[2:], mode="nearest")
+        fused = self.norm(self.smooth(total))
+        return fused + total if with_inputs else fused

@@ -9,6 +9,7 @@ from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
 from fgvc_fast.models.registry import register
 from fgvc_fast.nn import MutualChannelLoss, VectorBatchNorm
+from fgvc_fast.nn.attention import Pool
 from fgvc_fast.validation import InputError, check_range
 
 HEAD_WIDTH = 512
@@ -22,6 +23,7 @@ class MCOptions(Options):
     discriminality_weight: float = 1.0
     diversity_weight: float = 10.0
     channel_mask: bool = True
+    pooling: Pool = "max"  # of the map, for the classifier
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,10 +44,10 @@ def projection(in_channels: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(in_channels, out_channels, 1, bias=False), nn.BatchNorm2d(out_channels), nn.ReLU())
 
 
-def mc_head(channels: int, num_classes: int) -> nn.Sequential:
-    """The paper's classifier: max pooling and two normalised linear layers."""
+def mc_head(channels: int, num_classes: int, pool: Pool) -> nn.Sequential:
+    """The paper's classifier: pooling and two normalised linear layers."""
     return nn.Sequential(
-        nn.AdaptiveMaxPool2d(1),
+        nn.AdaptiveMaxPool2d(1) if pool == "max" else nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         VectorBatchNorm(channels),
         nn.Linear(channels, HEAD_WIDTH, bias=False),
@@ -108,7 +110,7 @@ class MCNet(MCModel[MCOptions]):
         (width,) = self.backbone.channels
         self.channels = options.map_channels(width, spec.num_classes)
         self.project = nn.Identity() if self.channels == width else projection(width, self.channels)
-        self.head = mc_head(self.channels, spec.num_classes)
+        self.head = mc_head(self.channels, spec.num_classes, options.pooling)
 
     def map_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.project(self.backbone(images)[0])

@@ -42,11 +42,12 @@ class BPROptions(NTSOptions):
 
 
 class Proposals(NamedTuple):
-    """The M best regions of each image. Where fewer survive suppression, the rest are padding."""
+    """The M best regions of each image. Where fewer survive suppression, the best repeats as padding."""
 
     boxes: Tensor  # [B, M, 4]
     scores: Tensor  # [B, M]
     valid: Tensor  # [B, M]
+    anchors: Tensor  # [A, 4]: what they were chosen from
 
 
 def insert_eca(backbone: ConvBackbone) -> None:
@@ -107,8 +108,9 @@ class NTSNet(Model[NTSOptions]):
         (features,) = self.backbone(images)
         scores, anchors = self.proposal_net(features.detach(), min(images.shape[2:]))
         picks = ops.anchor_nms(scores.detach(), anchors, count, self.options.nms_threshold)
-        index = picks.clamp(min=0)
-        return self.dropout(features.mean((2, 3))), Proposals(anchors[index], scores.gather(1, index), picks >= 0)
+        valid = picks >= 0
+        index = picks.where(valid, picks[:, :1]).clamp(min=0)
+        return self.dropout(features.mean((2, 3))), Proposals(anchors[index], scores.gather(1, index), valid, anchors)
 
     def describe(self, images: Tensor, proposals: Proposals) -> Tensor:
         """The second pass: each region's features [B, M, C], zero for padding."""
@@ -126,9 +128,8 @@ class NTSNet(Model[NTSOptions]):
 
     def regions(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The boxes [B, parts, 4] that a prediction uses, and all boxes [A, 4] that it could have used."""
-        scores, anchors = self.proposal_net(self.backbone(images)[0], min(images.shape[2:]))
-        picks = ops.anchor_nms(scores.detach(), anchors, self.options.parts, self.options.nms_threshold)
-        return anchors[picks.where(picks >= 0, picks[:, :1])], anchors
+        _, proposals = self.propose(images, self.options.parts)
+        return proposals.boxes, proposals.anchors
 
     def objective(self) -> "NTSObjective":
         return NTSObjective(self)

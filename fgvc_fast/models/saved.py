@@ -7,6 +7,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import timm
 
 from fgvc_fast import __version__
 from fgvc_fast.data import Preprocessing
@@ -23,6 +24,7 @@ def save(model: Model[Any], path: str | Path) -> None:
     header = {
         "format_version": FORMAT_VERSION,
         "library_version": __version__,
+        "timm_version": timm.__version__,
         "model": model.spec.name,
         "backbone": model.spec.backbone.name,
         "image_size": model.spec.backbone.image_size,

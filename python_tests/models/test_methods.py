@@ -96,10 +96,12 @@ def test_nts_losses_ignore_padded_proposals(tiny, images):
     assert_close(padded.objective()(images, TARGETS).losses, single.objective()(images, TARGETS).losses)
 
 
-def test_ranking_scores_train_only_the_proposal_net(tiny, images):
-    model = tiny("bpr_rpn")
-    _, proposals = model.propose(images, 6)
-    proposals.scores.sum().backward()
+def test_the_ranking_loss_trains_only_the_proposal_net(tiny, images):
+    model, outputs = tiny("bpr_rpn"), []
+    objective = model.objective()
+    objective.ranking.register_forward_hook(lambda _, inputs, loss: outputs.append(loss))
+    objective(images, TARGETS)
+    outputs[0].backward()
     trained = {name.split(".")[0] for name, parameter in model.named_parameters() if parameter.grad is not None}
     assert trained == {"proposal_net"}
 

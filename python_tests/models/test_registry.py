@@ -1,6 +1,7 @@
 """What every registered model promises."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fgvc_fast
+from fgvc_fast.engine.loop import compile_objective
 from fgvc_fast.models import save
+from fgvc_fast.recipes import resolve
 from fgvc_fast.validation import InputError
 
 every_model = pytest.mark.parametrize("name", fgvc_fast.list_models())
@@ -24,9 +27,14 @@ ABLATIONS = [
     ("cse", {"pooling": "avg"}),
     ("cse", {"pooling": "max"}),
     ("osme_mamc", {"branches": 1}),
-    ("osme_mamc", {"branches": 3, "mamc_weight": 0}),
-    ("osme_mamc", {"grid": "full", "metric": "dot", "include_self": True}),
-    ("cross_x", {"fusion": False, "shallow_pool": "avg", "branches": 3}),
+    ("osme_mamc", {"mamc_weight": 0}),
+    ("osme_mamc", {"grid": "full"}),
+    ("osme_mamc", {"metric": "dot"}),
+    ("osme_mamc", {"include_self": True}),
+    ("cross_x", {"fusion": False}),
+    ("cross_x", {"shallow_pool": "avg"}),
+    ("cross_x", {"branches": 3}),
+    ("mc_loss", {"pooling": "avg"}),
     ("mc_loss", {"channels": 15}),
     ("mc_loss", {"mc_weight": 0}),
     ("baran", {"cardinality": 8}),
@@ -67,7 +75,12 @@ def test_the_thirteen_models_are_registered():
     assert fgvc_fast.list_models() == names.split()
 
 
-@pytest.mark.parametrize(("name", "options"), [(name, {}) for name in fgvc_fast.list_models()] + ABLATIONS, ids=str)
+every_variant = pytest.mark.parametrize(
+    ("name", "options"), [(name, {}) for name in fgvc_fast.list_models()] + ABLATIONS, ids=str
+)
+
+
+@every_variant
 def test_every_parameter_gets_a_gradient(tiny, name, options, device):
     objective = tiny(name, **options).objective().to(device)
     step = seeded_step(objective, *batch(device=device))
@@ -148,6 +161,32 @@ def test_the_objective_compiles_once_into_one_graph_that_matches_eager(tiny, nam
     assert_close(traced.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() or "FGVC_FAST_TEST_INDUCTOR" in os.environ),
+    reason="a minute a model on a CPU: set FGVC_FAST_TEST_INDUCTOR",
+)
+@pytest.mark.parametrize(
+    ("name", "options"), [(name, {}) for name in fgvc_fast.list_models()] + [("cse", {"pooling": "max"})], ids=str
+)
+def test_inductor_in_bfloat16_gives_finite_gradients(tiny, name, options):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    objective, (images, targets) = tiny(name, **options).objective(), batch(device=device)
+    objective.to(device, memory_format=torch.channels_last)
+    with torch.autocast(device, torch.bfloat16):
+        step = compile_objective(objective)(images.contiguous(memory_format=torch.channels_last), targets)
+    step.loss.backward()
+    assert [key for key, parameter in objective.named_parameters() if not parameter.grad.isfinite().all()] == []
+
+
+@every_model
+def test_the_papers_backbone_takes_a_step_at_448_pixels(name):
+    config = resolve({"model": name, "recipe": "paper"}, "cub")
+    with torch.device("meta"):  # shapes only
+        model = fgvc_fast.create_model(name, 200, backbone=config.backbone, pretrained=False, **config.options)
+        step = model.objective()(*batch(2, 448, "meta"))
+    assert step.logits.shape == (2, 200)
+
+
 @every_model
 def test_fused_and_reference_back_ends_agree(tiny, name, device):
     fused, (images, targets) = tiny(name).objective().to(device), batch(device=device)
@@ -204,6 +243,7 @@ def test_other_convolutional_families_work(tiny, name, backbone):
         ("cse", {"backbone": "resnet18.a1_in1"}, "try resnet18.a1_in1k"),
         ("cse", {"poolng": "max"}, "try pooling"),
         ("cse", {"pooling": "mean"}, "Got value: mean"),
+        ("cse", {"pooling": None}, "'pooling' needs a value"),
         ("cse", {"stages": 1, "combine": "add"}, "needs stages=2"),
         ("nts_net", {"parts": 7}, "parts must be between 1 and 6, got 7"),
         ("mc_loss", {"backbone": "test_resnet", "channels": 3}, "at least the 5 classes"),

@@ -1,4 +1,5 @@
 import json
+import zlib
 
 import pytest
 import safetensors.torch
@@ -35,6 +36,39 @@ def test_format_1_opens(tmp_path):
     images = torch.randn(2, 3, 64, 64)
     assert_close(model(images), parts.classifier(parts.backbone(images)))
     assert (model.classes, model.preprocessing.resize_to, model.preprocessing.std) == (["a", "b"], 72, (0.25,) * 3)
+
+
+# The first two of `logits_from_names`. If one changes, saved models no longer work as they did.
+PINNED_LOGITS = {
+    "baran": [1.50240076, 1.109658],
+    "bcnn": [1.20713936, 1.21811316],
+    "bpr_rpn": [0.268432286, 0.509649785],
+    "cal": [-5.53675291, -0.794960072],
+    "cross_x": [1.27418335, 2.94934813],
+    "cse": [0.93229981, 1.38814533],
+    "mc_loss": [1.8364381, 1.58082803],
+    "nts_net": [0.119962075, 0.473544043],
+    "osme_mamc": [7.21845828, 2.34315289],
+    "plain": [1.30998272, 1.13048764],
+    "se": [0.461228634, 1.07216471],
+    "transfg": [1.80996621, 1.9369932],
+    "trs_deit": [1.49557063, 0.804260093],
+}
+
+
+def logits_from_names(model):
+    """Logits for weights that follow from their names and shapes alone."""
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            wave = (torch.arange(tensor.numel()).double() ** 1.5 + zlib.crc32(name.encode())).sin().view(tensor.shape)
+            tensor.copy_(1 + wave / 4 if tensor.ndim == 1 else wave / tensor[0].numel() ** 0.5)
+    images = (torch.arange(3 * 64 * 64).double() ** 1.5).sin().view(1, 3, 64, 64)
+    return model.eval()(images)[0, :2].tolist()
+
+
+@pytest.mark.parametrize("name", fgvc_fast.list_models())
+def test_stored_weights_keep_their_names_and_meaning(tiny, name):
+    assert logits_from_names(tiny(name).double()) == pytest.approx(PINNED_LOGITS[name], rel=1e-6)
 
 
 @pytest.mark.parametrize(
