@@ -29,10 +29,15 @@ def keep_freed_memory() -> None:
 
 
 def _train(settings: dict[str, Any]) -> None:
+    from torch import OutOfMemoryError
+
     from fgvc_fast.engine import train
 
     keep_freed_memory()
-    result = train(**settings)
+    try:
+        result = train(**settings)
+    except OutOfMemoryError:
+        raise MemoryError("the device is out of memory; lower batch_size or image_size") from None
     for split, scores in result.scores.items():
         for procedure, score in scores.items():
             name = split if len(scores) == 1 else f"{split}, {procedure}"
@@ -63,8 +68,11 @@ def _info() -> None:
             print(f"  {name:<27} {text}")
 
 
-def _parser() -> jsonargparse.ArgumentParser:
-    train = jsonargparse.ArgumentParser(description="Train a model, save it and score it.", exit_on_error=False)
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    # No --print_config: it would show the settings before the recipe has completed them.
+    train = jsonargparse.ArgumentParser(
+        description="Train a model, save it and score it.", print_config=None, exit_on_error=False
+    )
     train.add_argument("--config", action="config", help="A YAML file of settings. Later arguments override it.")
     train.add_class_arguments(TrainConfig)
     info = jsonargparse.ArgumentParser(description="Show versions, each op's back end, and the models.")
@@ -75,7 +83,11 @@ def _parser() -> jsonargparse.ArgumentParser:
     commands = parser.add_subcommands(dest="command")
     for name, command in (("train", train), ("info", info)):
         commands.add_subcommand(name, command, help=command.description)
-    return parser
+    try:
+        # Without defaults, so that the recipe can tell what the user chose from what it may fill in.
+        return parser.parse_args(arguments, defaults=False).as_dict()
+    except UnicodeDecodeError as error:
+        raise InputError(f"the --config file is not {error.encoding} text") from None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -83,15 +95,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fgvc_fast").setLevel(logging.INFO)
     try:
-        # Without defaults, so that the recipe can tell what the user chose from what it may fill in.
-        parsed = _parser().parse_args(arguments, defaults=False).as_dict()
+        parsed = _parse(arguments)
         if parsed["command"] == "train":
             _train({name: value for name, value in parsed.get("train", {}).items() if name != "config"})
         else:
             _info()
-    except (InputError, jsonargparse.ArgumentError, FloatingPointError, OSError) as error:
+    except (InputError, jsonargparse.ArgumentError, FloatingPointError, MemoryError, OSError) as error:
         print(f"error: {InputError(str(error))}", file=sys.stderr)
-        return 1 if isinstance(error, FloatingPointError | OSError) else 2
+        return 2 if isinstance(error, InputError | jsonargparse.ArgumentError) else 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -10,7 +10,7 @@ DEFAULT_IMAGE_SIZE = 448
 
 Augmentation = Literal[
     "crop", "flip", "vertical_flip", "affine", "blur", "noise", "colour", "sharpness", "auto_augment"
-]  # fmt: skip
+]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Phase:
 
     Args:
         share: Its length, relative to the other phases.
-        freeze_backbone: Train only the layers that the method adds.
+        freeze_backbone: Train only the layers after the backbone.
         lr_scale: Factor on both learning rates.
         weight_decay: Replaces the run's weight decay.
     """
@@ -56,7 +56,7 @@ class TrainConfig:
         batch_size: Images in a step.
         optimizer: SGD has momentum 0.9.
         lr: Peak learning rate of the backbone.
-        head_lr: Peak learning rate of the layers that the method adds. Without it, lr.
+        head_lr: Peak learning rate of the layers after the backbone. Without it, the recipe's, or else lr.
         weight_decay: SGD decays every parameter; AdamW spares biases and normalisation layers.
         clip_grad_norm: Limit on the norm of the whole gradient.
         warmup: Share of each phase in which the rates rise from zero.
@@ -119,5 +119,7 @@ class TrainConfig:
         check_range(0.01, 0.9, holdout=self.holdout)
         for share in self.decay_at:
             check_range(0, 1, decay_at=share)
+        if self.batch_size == 1 and self.image_size <= 64:
+            raise InputError("BatchNorm cannot train on one image this small; raise batch_size or image_size")
         if not self.phases:
             raise InputError("phases must hold at least one phase")

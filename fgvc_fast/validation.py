@@ -37,14 +37,16 @@ def check_range(low: float, high: float = math.inf, **values: float | None) -> N
 
 
 def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str) -> Settings:
-    """Make the dataclass `schema` from plain values, checking names and types. None stands for the default."""
-    names = [field.name for field in dataclasses.fields(schema)]
-    for name in values:
-        check_name(kind, name, names)
+    """Make the dataclass `schema` from plain values, checking names and types."""
+    defaults = {field.name: field.default for field in dataclasses.fields(schema)}
+    for name, value in values.items():
+        check_name(kind, str(name), defaults)
+        if value is None and defaults[name] is not None:
+            raise InputError(f"{kind} {name!r} needs a value")
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(schema)
     try:
-        parsed = parser.instantiate(parser.parse_object({k: v for k, v in values.items() if v is not None}))
+        parsed = parser.instantiate(parser.parse_object(dict(values)))
     except jsonargparse.ArgumentError as error:
         raise InputError(str(error).replace("Parser key", kind)) from None
-    return schema(**{name: parsed[name] for name in names})
+    return schema(**{name: parsed[name] for name in defaults})

@@ -41,7 +41,7 @@ def test_arguments_override_the_file_which_overrides_the_recipe(tmp_path, capsys
     assert "validation: top-1" in capsys.readouterr().out
     config = json.loads((tmp_path / "runs" / "cse-1" / "result.json").read_text())["config"]
     assert (config["epochs"], config["lr"], config["image_size"]) == (1, 0.002, 64)
-    assert config["options"] == {"stages": 1, "pooling": "avg"}
+    assert config["options"].items() >= {"stages": 1, "pooling": "avg", "fusion": True}.items()
 
 
 @pytest.mark.parametrize(
@@ -57,11 +57,16 @@ def test_arguments_override_the_file_which_overrides_the_recipe(tmp_path, capsys
         ("train --data nowhere", "nowhere does not exist"),
         ("train --config nothing.yaml", "nothing.yaml"),
         ("train --device cuda:99", "cannot use device 'cuda:99'"),
+        ("train --device meta", "cannot use device 'meta'"),
+        ("train --batch_size 1", "raise batch_size"),
+        ("train --config utf16.yaml", "--config file is not"),
+        ("train --out utf16.yaml", "cannot write to the folder utf16.yaml"),
         ("train --model osme_mamc --batch_size 7", "multiple of 2"),
         ("train --model trs_deit --options.teacher=gone", "cannot load model gone"),
     ],
 )
-def test_bad_input_gets_one_line_and_a_failing_status(capsys, arguments, message):
+def test_bad_input_gets_one_line_and_a_failing_status(capsys, tmp_path, arguments, message):
+    (tmp_path / "utf16.yaml").write_text("epochs: 1", encoding="utf-16")
     assert cli.main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")

@@ -31,14 +31,17 @@ def evaluate(model: Model[Any], images: ImageSet, batch_size: int, runtime: Runt
     model.eval()
     procedures: dict[str, Callable[[Tensor], Tensor]] = {STANDARD: model, **model.other_inference()}
     hits: dict[str, list[Tensor]] = {name: [] for name in procedures}
+    finite = []
     order = BatchSampler(range(len(images)), batch_size, drop_last=False)
     for batch, labels in tqdm(runtime.batches(images, order), "evaluating", len(order), leave=False, disable=None):
         for name, procedure in procedures.items():
             with nvtx_range("evaluate"), runtime.autocast():
                 logits = procedure(batch)
-            # A stable sort gives ties to the lowest class; logits that are not finite are never right.
-            best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
-            hits[name].append((best == labels[:, None]) & logits.isfinite().all(1, keepdim=True))
+            best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]  # ties go to the lowest class
+            hits[name].append(best == labels[:, None])
+            finite.append(logits.isfinite().all())
+    if not torch.stack(finite).all():
+        raise FloatingPointError("the trained model's logits are not finite; try a lower lr and head_lr")
 
     scores = {}
     for name, found in hits.items():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.engine.evaluate import STANDARD, Score
@@ -18,9 +19,8 @@ CONFIG_FILE, MODEL_FILE, RESULT_FILE = "config.yaml", "model.safetensors", "resu
 FORMAT_VERSION = 1
 
 
-def _plain(value: Any) -> Any:
-    """`value` with paths as text and tuples as lists."""
-    return json.loads(json.dumps(value, default=str))
+def _absolute(path: Path) -> str:
+    return str(path.expanduser().absolute())
 
 
 @dataclass(frozen=True)
@@ -55,33 +55,30 @@ class Result:
     def write(self) -> None:
         """Write the result file beside the model."""
         record = {"format_version": FORMAT_VERSION, "top1": self.top1, **asdict(self), "checkpoint": MODEL_FILE}
-        self.checkpoint.with_name(RESULT_FILE).write_text(json.dumps(_plain(record), indent=2) + "\n")
+        self.checkpoint.with_name(RESULT_FILE).write_text(json.dumps(record, indent=2, default=_absolute) + "\n")
 
 
-def _claim(folder: Path, config: TrainConfig) -> bool:
-    """Write the configuration into `folder` unless another run has it. Of two runs that race, one succeeds."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if (folder / MODEL_FILE).exists() or (folder / RESULT_FILE).exists():
-        return False
-    try:
-        with (folder / CONFIG_FILE).open("x", encoding="utf-8") as file:
-            yaml.safe_dump(_plain(asdict(config) | {"out": None}), file, sort_keys=False)
-    except FileExistsError:
-        return False
-    return True
+def write_config(config: TrainConfig, folder: Path) -> None:
+    """Write the settings that repeat a run, into a new folder and from any working folder."""
+    settings = json.loads(json.dumps(asdict(config) | {"out": None}, default=_absolute))
+    (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
 
 
 @contextmanager
 def run_folder(config: TrainConfig) -> Iterator[Path]:
-    """Claim a folder that holds no other run. A run that fails before it saves a model gives the folder back."""
-    if config.out is None:
-        numbered = (Path("runs", f"{config.model}-{number}") for number in itertools.count(1))
-        folder = next(folder for folder in numbered if _claim(folder, config))
-    elif not _claim(folder := config.out.expanduser(), config):
-        files = f"{CONFIG_FILE}, {MODEL_FILE} or {RESULT_FILE}"
-        raise InputError(f"{folder} already holds a run's {files}; choose another out, or remove them")
-    try:
-        yield folder
-    finally:
-        if not (folder / MODEL_FILE).exists():
-            (folder / CONFIG_FILE).unlink(missing_ok=True)
+    """Hold a folder that no other run has written to or is using. The hold ends with the process, however it ends."""
+    numbered = (Path("runs", f"{config.model}-{number}") for number in itertools.count(1))
+    for folder in numbered if config.out is None else [config.out.expanduser()]:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            continue
+        except OSError as error:
+            raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
+        with lock:
+            if not any((folder / name).exists() for name in (CONFIG_FILE, MODEL_FILE, RESULT_FILE)):
+                yield folder
+                return
+    files = f"{CONFIG_FILE}, {MODEL_FILE} or {RESULT_FILE}"
+    raise InputError(f"{config.out} is in use or already holds a run's {files}; choose another out")

@@ -14,9 +14,9 @@ from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import DataSet, EpochSampler, ImageSet, read_dataset
 from fgvc_fast.engine.evaluate import evaluate
 from fgvc_fast.engine.loop import fit
-from fgvc_fast.engine.result import MODEL_FILE, Result, run_folder
+from fgvc_fast.engine.result import MODEL_FILE, Result, run_folder, write_config
 from fgvc_fast.engine.runtime import Runtime
-from fgvc_fast.models import Model, create_model, model_class, save
+from fgvc_fast.models import Model, create_model, save
 from fgvc_fast.validation import build_settings
 
 logger = logging.getLogger("fgvc_fast")
@@ -29,8 +29,6 @@ def versions() -> dict[str, str]:
 
 
 def _create_model(config: TrainConfig, dataset: DataSet) -> Model[Any]:
-    # Checked here too, so that a setting mistaken for an option is refused instead of clashing with an argument.
-    build_settings(model_class(config.model).options_type, config.options, f"{config.model} option")
     model = create_model(
         config.model,
         len(dataset.classes),
@@ -49,8 +47,8 @@ def _data_notes(config: TrainConfig, dataset: DataSet) -> list[str]:
     notes = []
     if "test" not in dataset.held_out:
         notes.append("the score is on a validation split, not a test split")
-    elif config.pretrained and config.dataset in ("cub", "dogs"):
-        notes.append("some of these test images are in ImageNet, so pretrained weights may have seen them")
+    if config.pretrained and config.dataset in ("cub", "dogs"):
+        notes.append("this data set overlaps ImageNet, so pretrained weights may have seen the scored images")
     return notes
 
 
@@ -86,13 +84,15 @@ def train(**settings: Any) -> Result:
         weights = "pretrained" if config.pretrained else "from scratch"
         logger.info(
             f"training {config.model} on {config.backbone} ({weights}) at {config.image_size} pixels: "
-            f"{len(images)} images of {len(model.classes)} classes, on {runtime.device}"
+            f"{len(images)} images of {len(model.classes)} classes, {model.classes[0]!r} to {model.classes[-1]!r}, "
+            f"on {runtime.device}"
         )
         notes = objective.notes + _data_notes(config, dataset)
         for note in notes:
             logger.warning(f"note: {note}")
         history = fit(objective, images, sampler, config, runtime)
         save(model, folder / MODEL_FILE)
+        write_config(config, folder)
         scores = {split: evaluate(model, held_out[split], config.batch_size, runtime) for split in held_out}
 
     backends = {op: by_device.get(runtime.device.type) for op, by_device in ops.describe_backends().items()}

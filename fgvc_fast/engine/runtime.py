@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -26,9 +27,11 @@ def nvtx_range(name: str) -> AbstractContextManager[object]:
 
 def _open_device(name: str | None) -> torch.device:
     try:
-        return torch.empty(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        probe.item()  # fails on a device that cannot compute
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None
+    return probe.device
 
 
 def _has_bfloat16(device: torch.device) -> bool:
@@ -53,7 +56,8 @@ class Runtime:
         """Settle what the configuration leaves to the hardware."""
         device = _open_device(config.device)
         on_gpu = device.type == "cuda"
-        default_workers = min((os.cpu_count() or 1) - 1, MAX_DEFAULT_WORKERS) if device.type != "cpu" else 0
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        default_workers = min(cores - 1, MAX_DEFAULT_WORKERS) if device.type != "cpu" else 0
         return cls(
             device,
             bfloat16=_has_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16",

@@ -10,6 +10,7 @@ fact under `when` matches one of its shell patterns. The facts are:
 """
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
@@ -21,9 +22,11 @@ from fgvc_fast.models import model_class
 from fgvc_fast.models.backbones import full_name
 from fgvc_fast.validation import InputError, build_settings
 
+SGD_WEIGHT_DECAY = 5e-4  # for a user who switches an AdamW recipe to SGD
+
 
 def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    return {**base, **over, "options": {**base.get("options", {}), **(over.get("options") or {})}}
+    return {**base, **over, "options": {**base.get("options", {}), **over.get("options", {})}}
 
 
 def _backbone(settings: Mapping[str, Any]) -> str:
@@ -57,6 +60,11 @@ def resolve(given: Mapping[str, Any], dataset: str) -> TrainConfig:
     if given.get("optimizer", optimizer) != optimizer:
         if "lr" not in given:
             raise InputError(f"the recipe's learning rates are for {optimizer}; give lr for {asked.optimizer}")
-        recipe |= {"head_lr": None, "weight_decay": 5e-4 if asked.optimizer == "sgd" else None}
+        recipe |= {
+            "head_lr": None,
+            "weight_decay": SGD_WEIGHT_DECAY if asked.optimizer == "sgd" else TrainConfig.weight_decay,
+        }
     settings = _merge(recipe, given)
-    return build_settings(TrainConfig, settings | {"backbone": _backbone(settings)}, "setting")
+    options = build_settings(model_class(asked.model).options_type, settings["options"], f"{asked.model} option")
+    settings |= {"backbone": _backbone(settings), "options": asdict(options)}
+    return build_settings(TrainConfig, settings, "setting")

@@ -12,8 +12,10 @@
 
 # AdamW's steps do not scale with the weights, so the backbone's rate follows how they were trained.
 - set: {lr: 1.0e-4, head_lr: 2.0e-3}
-- when: {weights: ["*.a1_*", "*.a1h_*", "*.a2_*", "*.a3_*"]}  # trained with LAMB, which leaves large weights
-  set: {lr: 1.0e-3, head_lr: 5.0e-3}
+- when: {weights: &lamb ["*.a1_*", "*.a1h_*", "*.a2_*", "*.a3_*"]}  # trained with LAMB, which leaves large weights
+  set: {lr: 1.0e-3}
+- when: {weights: *lamb, model: [plain, se]}  # and small mean features, which are all that these heads see
+  set: {head_lr: 5.0e-3}
 - when: {weights: ["vit_*", "deit*", "beit*", "eva*", "swin*", "vgg*"]}
   set: {lr: 5.0e-5}
 - when: {weights: [none]}
@@ -21,6 +23,12 @@
 
 - when: {model: [bcnn]}
   set: {head_lr: 5.0e-3, phases: [{share: 1, freeze_backbone: true}, {share: 5}]}
+- when: {model: [cse], weights: ["*.*"]}  # max-pooled features are large
+  set: {head_lr: 5.0e-4}
+- when: {model: [baran]}
+  set: {head_lr: 1.0e-3, options: {pooling: avg}}
+- when: {model: [cross_x]}  # three classifiers add up; averaging is the paper's choice for all data but birds
+  set: {head_lr: 1.0e-3, options: {shallow_pool: avg}}
 - when: {model: [cal]}  # its features are scaled by 100
   set: {head_lr: 2.0e-4}
 - when: {model: [mc_loss], weights: [none]}

@@ -41,6 +41,8 @@
 - when: {model: [mc_loss]}
   set: {epochs: 150, batch_size: 32, lr: 0.005, head_lr: 0.05, weight_decay: 5.0e-4, schedule: step, decay_factor: 0.8}
 
+- when: {model: [baran], backbone: [unset]}
+  set: {backbone: resnext50_32x4d.tv_in1k}
 - when: {model: [baran]}
   set:
     epochs: 300
@@ -80,6 +82,7 @@
     epochs: 100
     batch_size: 8
     lr: 4.7e-5
+    warmup: 0.05
     weight_decay: 0.05
     schedule: step
     decay_every: 30

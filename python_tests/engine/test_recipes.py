@@ -8,7 +8,7 @@ from fgvc_fast.config import Phase, TrainConfig
 from fgvc_fast.engine.optim import create_optimizer, lr_factor, phase_steps
 from fgvc_fast.models import model_class
 from fgvc_fast.recipes import resolve
-from fgvc_fast.validation import InputError, build_settings
+from fgvc_fast.validation import InputError
 
 DATASETS = typing.get_args(typing.get_args(typing.get_type_hints(TrainConfig)["dataset"])[0])
 
@@ -16,10 +16,10 @@ DATASETS = typing.get_args(typing.get_args(typing.get_type_hints(TrainConfig)["d
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 @pytest.mark.parametrize("name", fgvc_fast.list_models())
 def test_every_recipe_resolves_to_valid_settings_that_resolve_to_themselves(name, recipe):
-    for dataset in DATASETS:
+    for dataset in DATASETS if recipe == "paper" else ("builtin", "other"):
         config = resolve({"model": name, "recipe": recipe, "pretrained": dataset != "other"}, dataset)
-        build_settings(model_class(name).options_type, config.options, "option")
-    assert resolve(dataclasses.asdict(config), dataset) == config
+        assert config.options.keys() == {field.name for field in dataclasses.fields(model_class(name).options_type)}
+        assert resolve(dataclasses.asdict(config), dataset) == config
 
 
 def test_the_default_rate_follows_the_weights():
@@ -39,7 +39,7 @@ def test_the_user_overrides_the_recipe_option_by_option():
     given = {"model": "cross_x", "recipe": "paper", "dataset": "dogs", "epochs": 3, "options": {"fusion": True}}
     config = resolve(given, "other")
     assert (config.epochs, config.lr, config.optimizer) == (3, 0.001, "sgd")
-    assert config.options == {"fusion": True, "shallow_pool": "avg", "c3s_weights": [0.01, 0.01, 0]}
+    assert (config.options["fusion"], config.options["c3s_weights"]) == (True, (0.01, 0.01, 0))
 
 
 def test_another_optimizer_does_not_inherit_the_recipes_rates():

@@ -7,7 +7,9 @@ import yaml
 from torch.testing import assert_close
 
 import fgvc_fast
+from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import builtin, read_image
+from fgvc_fast.engine.result import run_folder
 from fgvc_fast.validation import InputError
 
 
@@ -111,9 +113,22 @@ def test_a_run_never_overwrites_another_but_a_failed_one_can_be_retried(train, t
     assert checkpoint.read_bytes() == saved
 
 
+def test_a_folder_is_held_only_while_its_run_lives(train, tmp_path):
+    with run_folder(TrainConfig(out=tmp_path / "run")):
+        with pytest.raises(InputError, match="is in use"):
+            train(out=tmp_path / "run")
+        left_by_a_kill = shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    assert train(out=left_by_a_kill).checkpoint.exists()
+
+
+def test_diverging_on_the_last_step_is_an_error(train):
+    with pytest.raises(FloatingPointError, match="logits are not finite"):
+        train(batch_size=9, optimizer="sgd", lr=1e30)
+
+
 def test_a_broken_test_image_stops_the_run_before_training(train, birds, tmp_path):
     broken = shutil.copytree(birds, tmp_path / "broken")
     (broken / "test" / "species 0" / "9.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"9\.png"):
         train(data=broken, out=tmp_path / "run")
-    assert list((tmp_path / "run").iterdir()) == []
+    assert list((tmp_path / "run").glob("[!.]*")) == []
