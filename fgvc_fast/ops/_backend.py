@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fgvc_fast import _C
 from fgvc_fast.ops._checks import check_choice
@@ -57,11 +58,13 @@ def _obstacle(op: str, device_type: str) -> str:
 
 
 def takes_reference(op: str, first: Tensor, *others: Tensor) -> bool:
-    """Whether this call runs the reference. float64 and empty inputs always do."""
+    """Whether this call runs the reference. float64, empty inputs and function transforms always do."""
     if obstacle := _obstacle(op, "cpu" if first.is_cpu else first.device.type):
         if _requested in ("cpu", "gpu"):
             raise RuntimeError(f"the {_requested!r} back end cannot run {op}: {obstacle}")
         return True
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True  # a custom op would silently drop the tangents
     for tensor in (first, *others):  # noqa: SIM110 (a generator costs more than a small kernel)
         if tensor.dtype is torch.float64 or tensor.numel() == 0:
             return True

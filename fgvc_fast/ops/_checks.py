@@ -1,5 +1,7 @@
 """Argument checks. Every message quotes the offending value."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -40,7 +42,7 @@ def check_maps(name: str, maps: Tensor) -> None:
 
 
 def check_count(name: str, value: int, low: int, high: int) -> None:
-    if not isinstance(value, (int, torch.SymInt)):
+    if not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, got {value}")

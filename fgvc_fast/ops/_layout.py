@@ -36,3 +36,8 @@ def empty_maps(like: Tensor, channels: int, channels_last: bool, dtype: torch.dt
         device=like.device,
         memory_format=memory_format(channels_last),
     )
+
+
+def empty_stack(like: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    """With its axes stored in `order`. Not a permuted view, which autograd would forbid changing in place."""
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)

@@ -54,11 +54,40 @@ def fused_op(toolkit: str = "Triton") -> Callable[[Callable[..., Any]], CustomOp
     return define
 
 
-def save_state(ctx: Context, tensors: tuple[Tensor | None, ...], state: tuple[Tensor, ...]) -> None:
-    """Keep `tensors`, then `state`: the extra outputs that a forward kernel leaves for its backward kernel."""
-    ctx.mark_non_differentiable(*state)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *state)
+def save_tensors(ctx: Context, *tensors: Tensor | None) -> None:
+    ctx.formats = [None if tensor is None else (tensor.dtype, tensor.stride()) for tensor in tensors]
+    ctx.save_for_backward(*tensors)
+
+
+def saved_tensors(ctx: Context) -> list[Any]:
+    """In the dtypes and strides that the kernels rely on, which a saved-tensor hook may have changed."""
+    tensors = list(ctx.saved_tensors)
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and (tensor.dtype, tensor.stride()) != ctx.formats[index]:
+            dtype, strides = ctx.formats[index]
+            tensors[index] = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+    return tensors
+
+
+def differentiate(op: CustomOpDef, save: Callable[..., None], backward: Callable[..., Any], results: int = 1) -> None:
+    """Give `op` a gradient. Its outputs after the first `results` are state for the backward kernel, and have none.
+
+    `backward` takes the context and the gradients of the results, of which at least one is defined.
+    """
+
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Any) -> None:
+        if isinstance(output, tuple):
+            ctx.mark_non_differentiable(*output[results:])
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs, output)
+
+    def backward_if_defined(ctx: Context, *grads: Tensor | None) -> Any:
+        for grad in grads[:results]:
+            if grad is not None:
+                return backward(ctx, *grads[:results])
+        return (None,) * len(ctx.needs_input_grad)
+
+    op.register_autograd(backward_if_defined, setup_context=setup_context)
 
 
 def empty_float(like: Tensor, *shape: int) -> Tensor:

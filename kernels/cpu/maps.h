@@ -57,10 +57,14 @@ struct Site {
   }
 
   // The lanes' entries in an array indexed by channel.
-  template <class T>
-  FGVC_INLINE Vec per_channel(const T* values) const {
+  FGVC_INLINE Vec per_channel(const float* values) const {
     if constexpr (channels_last) return load(values + channel, count);
-    return splat(float(values[channel]));
+    return splat(values[channel]);
+  }
+
+  FGVC_INLINE IntVec per_channel_integer(const int32_t* values) const {
+    if constexpr (channels_last) return IntVec(load_bits(values + channel, count));
+    return IntVec{} + values[channel];
   }
 
   FGVC_INLINE IntVec positions() const { return (channels_last ? IntVec{} : lane_indices()) + int32_t(position); }

@@ -244,7 +244,7 @@ void multi_excite_backward(In grad, In x, In w1, In, In w2, In, In mean, In peak
           shape, grad_mean, grad_x,
           [=, where = peak_position.as<int32_t>(), value = grad_peak.get()](const auto& site) {
             const int64_t row = site.image * channels;
-            return site.per_channel(where + row) == to_float(site.positions()) ? site.per_channel(value + row) : Vec{};
+            return site.per_channel_integer(where + row) == site.positions() ? site.per_channel(value + row) : Vec{};
           });
     }
     spread<T>(shape, grad_mean, grad_x, [=, stack = grad](const auto& site) {

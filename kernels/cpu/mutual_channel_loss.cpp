@@ -27,24 +27,26 @@ struct Group {
   }
 
   // h, the sum of the maximum over the channels' softmaxes, and each channel's share in it. Overwrites the planes.
-  float coverage(float* winners, float* log_norms, float* shares) const {
+  float coverage(float* winners, float* peaks, float* log_sums, float* shares) const {
     for (int member = 0; member < size; ++member) pad_for_softmax(planes + member * stride, positions);
-    for (int member = 0; member < size; ++member) log_norms[member] = log_sum_exp(planes + member * stride, positions);
+    for (int member = 0; member < size; ++member) peaks[member] = row_max(planes + member * stride, positions);
+    for (int member = 0; member < size; ++member)
+      log_sums[member] = log_sum_below(peaks[member], planes + member * stride, positions);
     // The logarithms have the same winner, which leaves one exponential per position.
-    float* peaks = planes;
+    float* maxima = planes;
     for (int64_t s = 0; s < positions; s += kLanes) {
-      Winner winner{load(planes + s) - log_norms[0]};
+      Winner winner{load(planes + s) - peaks[0] - log_sums[0]};
       for (int member = 1; member < size; ++member) {
-        winner.challenge(load(planes + member * stride + s) - log_norms[member], member);
+        winner.challenge(load(planes + member * stride + s) - peaks[member] - log_sums[member], member);
       }
       store(winners + s, winner.member);
-      store(peaks + s, exp(winner.value));
+      store(maxima + s, exp(winner.value));
     }
     float total = 0;
     for (int member = 0; member < size; ++member) {
       Vec share = {};
       for (int64_t s = 0; s < positions; s += kLanes)
-        share += load(winners + s) == float(member) ? load(peaks + s) : Vec{};
+        share += load(winners + s) == float(member) ? load(maxima + s) : Vec{};
       total += shares[member] = lane_sum(share);
     }
     return total;
@@ -56,12 +58,11 @@ float cross_entropy(float* logits, int64_t classes, int64_t target, float weight
   read_block(row_major(logits, 1, classes), padded, 0);
   pad_for_softmax(padded, classes);
   const float peak = row_max(padded, classes);
-  for (int64_t k = 0; k < classes; k += kLanes) store(padded + k, load(padded + k) - peak);
-  const float log_norm = log_sum_exp(padded, classes);
+  const float log_sum = log_sum_below(peak, padded, classes);
   for_vectors(classes,
-              [&](int64_t k, int count) { store(logits + k, weight * exp(load(padded + k) - log_norm), count); });
+              [&](int64_t k, int count) { store(logits + k, weight * exp(load(padded + k) - peak - log_sum), count); });
   logits[target] -= weight;
-  return log_norm - padded[target];
+  return peak - padded[target] + log_sum;
 }
 
 }  // namespace
@@ -87,7 +88,8 @@ void mutual_channel_loss_forward(In x, In target, In mask, int64_t classes, Out 
       const Group group{block.planes + (channel - groups.start(block.first_group)) * block.stride, groups.size(k),
                         shape.positions, block.stride};
       logits[block.image * classes + k] = group.masked_logit(weights + channel, block.results[0] + i * block.stride);
-      const float coverage = group.coverage(block.results[1] + i * block.stride, log_norms.as<float>() + entry,
+      float* peaks = log_norms.as<float>() + entry + block.image * shape.channels;
+      const float coverage = group.coverage(block.results[1] + i * block.stride, peaks, peaks + shape.channels,
                                             shares.as<float>() + entry);
       shortfalls[block.image * classes + k] = 1 - coverage / group.size;
     }
@@ -131,7 +133,8 @@ void mutual_channel_loss_backward(In grad_discriminality, In grad_diversity, In 
              log_norm = log_norms.as<float>(), share = shares.as<float>(), win_grad = win_grads.get(),
              coverage_grad = coverage_grads.get()](const auto& site) {
               const int64_t row = site.image * channels;
-              const Vec softmax = exp(site.read(in, size) - site.per_channel(log_norm + row));
+              const Vec softmax = exp(site.read(in, size) - site.per_channel(log_norm + 2 * row) -
+                                      site.per_channel(log_norm + 2 * row + channels));
               const Vec slope = (lookup.wins(softmax_winner, site) ? splat(1) : Vec{}) - site.per_channel(share + row);
               const Vec won = lookup.wins(masked_winner, site) ? site.per_channel(win_grad + row) : Vec{};
               site.write(out, size, fma(softmax * slope, site.per_channel(coverage_grad), won));

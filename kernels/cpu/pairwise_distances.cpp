@@ -70,6 +70,8 @@ void row_gradients(In grad, In scale, In x, In y, In distances, In squared_norms
           for_vectors(count, [&](int64_t j, auto n) FGVC_INLINE_LAMBDA {
             const int64_t at = (row - first) * stride + j;
             Vec weight = y ? load(direct + at) : load(direct + at) + load(mirrored + at);
+            // The diagonal is constant, and under a square root its weight is huge.
+            if (!y && metric == Metric::euclidean) weight = lane_indices() == int32_t(row - j) ? Vec{} : weight;
             if (metric == Metric::cosine) weight *= load(other_inverse + j, n);
             store(stored + row * count + j, weight, n);
             weight = load(stored + row * count + j, n);  // as rounded, or the two terms would not cancel

@@ -24,12 +24,11 @@ FGVC_INLINE float row_max(const float* row, int64_t length) {
   return lane_max(max(even, odd));
 }
 
-// Of a padded row.
-FGVC_INLINE float log_sum_exp(const float* row, int64_t length) {
-  const float peak = row_max(row, length);
+// Of a padded row. Its log-softmax is (row − peak) − this; added to a large peak, the logarithm would round away.
+FGVC_INLINE float log_sum_below(float peak, const float* row, int64_t length) {
   Vec sum = {};
   for (int64_t i = 0; i < length; i += kLanes) sum += exp(load(row + i) - peak);
-  return peak + std::log(lane_sum(sum));
+  return std::log(lane_sum(sum));
 }
 
 }  // namespace fgvc::FGVC_ISA

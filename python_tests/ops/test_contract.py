@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -171,6 +172,46 @@ def test_a_second_derivative_raises(case):
         grad.sum().backward()
 
 
+class PassNoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_an_undefined_gradient_stays_undefined(case):
+    x, *rest = case.arguments()
+    PassNoGradient.apply(tree_leaves(case(x.requires_grad_(), *rest))[0]).sum().backward()
+    assert x.grad is None
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_function_transforms_and_forward_mode_agree_with_autograd(case):
+    x, *rest = case.arguments()
+
+    def scalar(x):
+        return tree_leaves(case(x, *rest))[0].sin().sum()
+
+    grad, tangent = torch.autograd.grad(scalar(x.requires_grad_()), x)[0], torch.randn_like(x)
+    torch.testing.assert_close(torch.func.grad(scalar)(x.detach()), grad, rtol=1e-3, atol=1e-3)
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(scalar(forward_ad.make_dual(x.detach(), tangent))).tangent
+    torch.testing.assert_close(slope, (grad * tangent).sum(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(DIFFERENTIABLE))
+def test_hooks_may_change_the_strides_and_dtypes_of_saved_tensors(case, channels_last, device):
+    arguments = case.arguments(device, torch.bfloat16, channels_last)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: scattered(saved.double())):
+        actual = run(case, arguments)
+    torch.testing.assert_close(actual, run(case, arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(c for c in DIFFERENTIABLE if c.op != "bilinear_pool"))
+def test_results_can_be_changed_in_place(case, channels_last):
+    arguments = case.arguments(channels_last=channels_last)
+    assert_matches_reference(lambda *args: tree_leaves(case(*args))[0].mul_(2), arguments)
+
+
 @pytest.mark.parametrize("case", BASIC, ids=str)
 def test_an_empty_batch(case):
     arguments = case.arguments()
@@ -222,6 +263,17 @@ def test_large_inputs_match_and_do_not_depend_on_the_thread_count(case, channels
             assert all(map(torch.equal, run(case, arguments), actual))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_outputs_that_bypass_the_cache_equal_those_of_small_calls(dtype, kernel_device, request):
+    if "simulated" in request.node.name:
+        pytest.skip("too large to interpret")
+    case = cases.excite((2, 16, 32, 32), 2, 2)
+    x, *weights = case.arguments(kernel_device, dtype)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        whole = case(x.repeat(260, 1, 1, 1).contiguous(memory_format=layout), *weights)  # over 32 MiB
+        assert (whole.unflatten(0, (260, 2)) == case(x.contiguous(memory_format=layout), *weights)).all()
 
 
 def test_float64_is_differentiated_twice_by_the_reference():

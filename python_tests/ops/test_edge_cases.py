@@ -1,5 +1,6 @@
 """Ties, extremes and degenerate inputs: where other libraries' users have been bitten."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -37,7 +38,9 @@ def test_tied_positions_give_the_first_the_gradient(layout, kernel_device):
 
 
 @both_layouts
-@pytest.mark.parametrize("change", [torch.relu, torch.zeros_like, lambda x: -x.abs(), lambda x: 20 * x])
+@pytest.mark.parametrize(
+    "change", [torch.relu, torch.zeros_like, lambda x: -x.abs(), lambda x: 20 * x, lambda x: x + 1e6]
+)
 def test_mutual_channel_loss_of_tied_negative_and_peaked_maps(change, layout, kernel_device):
     case = cases.mutual_channel((2, 7, 3, 6), 3)
     x, *rest = case.arguments(kernel_device)
@@ -175,3 +178,18 @@ def test_a_crop_reads_nothing_outside_its_box(kernel_device):
 def test_rollout_of_views_into_a_fused_projection(kernel_device):
     layers = [torch.randn(2, 21, 3, 2, 8, device=kernel_device).bfloat16().permute(2, 0, 3, 1, 4) for _ in range(2)]
     assert_matches_reference(ops.attention_rollout, ([qkv[0] for qkv in layers], [qkv[1] for qkv in layers]))
+
+
+def test_the_root_of_euclidean_distances_has_the_right_gradient(kernel_device):
+    x = torch.randn(9, 33, device=kernel_device)
+    assert_matches_reference(lambda x: (ops.pairwise_distances(x) + 1e-12).sqrt(), (x,))
+
+
+def test_euclidean_distances_can_be_masked_in_place(kernel_device):
+    x = torch.randn(5, 3, device=kernel_device)
+    assert_matches_reference(lambda x: ops.pairwise_distances(x).fill_diagonal_(torch.inf).amin(1), (x,))
+
+
+def test_counts_may_be_numpy_integers(kernel_device):
+    x = torch.randn(1, 4, 2, 2, device=kernel_device)
+    assert torch.equal(ops.cross_channel_max_pool(x, np.int64(2)), ops.cross_channel_max_pool(x, 2))

@@ -10,7 +10,7 @@ from fgvc_fast.ops._checks import check_count, check_fraction, check_tensor
 from fgvc_fast.ops._registration import empty_float, fused_op
 from fgvc_fast.ops.attention_rollout import reference
 
-MAX_HEAD_WIDTH = 256  # a GPU program holds whole queries and keys
+MAX_HEAD_WIDTH = 128  # a GPU program holds whole queries and keys
 
 
 def attention_rollout(

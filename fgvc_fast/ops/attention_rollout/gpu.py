@@ -18,7 +18,7 @@ def attention_rollout_forward(
 ) -> None:
     batch, heads, tokens, depth = queries[0].shape
     block_d = power_of_two(depth, low=16)
-    block = 64 if block_d * queries[0].element_size() <= 128 else 32
+    block = power_of_two(8192 // (block_d * queries[0].element_size()), 16, 64)  # 8 KiB tiles fit any card
     layers = [((q, *q.stride()[:3]), (k, *k.stride()[:3])) for q, k in zip(queries, keys, strict=True)][::-1]
     # Launches alternate between two pairs of buffers, so that none overwrites what it reads.
     states = [(out, out.new_empty(out.shape)), (out.new_empty(out.shape), out.new_empty(out.shape))]

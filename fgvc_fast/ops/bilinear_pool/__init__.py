@@ -9,7 +9,15 @@ from torch import Tensor
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import check_maps, check_tensor
 from fgvc_fast.ops._layout import dense
-from fgvc_fast.ops._registration import Context, empty_float, empty_gradients, fused_op, save_state
+from fgvc_fast.ops._registration import (
+    Context,
+    differentiate,
+    empty_float,
+    empty_gradients,
+    fused_op,
+    save_tensors,
+    saved_tensors,
+)
 from fgvc_fast.ops.bilinear_pool import reference
 
 
@@ -57,13 +65,13 @@ def bilinear_pool_backward(
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    save_state(ctx, (*inputs[:2], output[0]), output[1:])
+    save_tensors(ctx, *inputs[:2], *output)
 
 
-def _backward(ctx: Context, grad: Tensor, _: None) -> tuple[Tensor | None, Tensor | None, None]:
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     needs_x, needs_y = ctx.needs_input_grad[:2]
-    grad_x, grad_y = bilinear_pool_backward(grad.contiguous(), *ctx.saved_tensors, needs_x, needs_y)
+    grad_x, grad_y = bilinear_pool_backward(grad.contiguous(), *saved_tensors(ctx), needs_x, needs_y)
     return grad_x if needs_x else None, grad_y if needs_y else None, None
 
 
-bilinear_pool_forward.register_autograd(_backward, setup_context=_save)
+differentiate(bilinear_pool_forward, _save, _backward)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import INTEGERS, check_count, check_maps, check_tensor
-from fgvc_fast.ops._layout import dense, dense_stack, is_channels_last, memory_format
-from fgvc_fast.ops._registration import Context, fused_op
+from fgvc_fast.ops._layout import dense, dense_stack, empty_stack, is_channels_last, memory_format
+from fgvc_fast.ops._registration import Context, differentiate, fused_op, save_tensors, saved_tensors
 from fgvc_fast.ops.crop_regions import reference
 
 MAX_SIZE = 16384
@@ -39,7 +39,7 @@ def crop_regions(images: Tensor, boxes: Tensor, size: int) -> Tensor:
 def crop_regions_forward(images: Tensor, boxes: Tensor, size: int) -> Tensor:
     batch, regions, channels = *boxes.shape[:2], images.shape[1]
     if is_channels_last(images):
-        return images.new_empty(batch, regions, size, size, channels).movedim(-1, 2)
+        return empty_stack(images, (batch, regions, channels, size, size), (0, 1, 3, 4, 2))
     return images.new_empty(batch, regions, channels, size, size)
 
 
@@ -52,12 +52,12 @@ def crop_regions_backward(grad: Tensor, boxes: Tensor, height: int, width: int, 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     images, boxes, _ = inputs
     ctx.height, ctx.width, ctx.channels_last = *images.shape[2:], is_channels_last(images)
-    ctx.save_for_backward(boxes)
+    save_tensors(ctx, boxes)
 
 
 def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
     grad = dense_stack(grad, ctx.channels_last)
-    return crop_regions_backward(grad, *ctx.saved_tensors, ctx.height, ctx.width, ctx.channels_last), None, None
+    return crop_regions_backward(grad, *saved_tensors(ctx), ctx.height, ctx.width, ctx.channels_last), None, None
 
 
-crop_regions_forward.register_autograd(_backward, setup_context=_save)
+differentiate(crop_regions_forward, _save, _backward)

@@ -1,5 +1,6 @@
 """The maximum over groups of consecutive channels."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import check_count, check_maps
 from fgvc_fast.ops._layout import dense, empty_maps, is_channels_last
-from fgvc_fast.ops._registration import Context, fused_op, save_state
+from fgvc_fast.ops._registration import Context, differentiate, fused_op, save_tensors, saved_tensors
 from fgvc_fast.ops.cross_channel_max_pool import reference
 
 MAX_GROUP_SIZE = 16384  # a GPU program holds a whole group
@@ -42,7 +43,7 @@ def group_sizes(channels: int, num_groups: int) -> list[int]:
 
 
 def check_groups(name: str, groups: int, channels: int) -> None:
-    if isinstance(groups, int) and groups > channels:
+    if isinstance(groups, (int, Integral)) and groups > channels:
         raise ValueError(f"each group needs a channel, got {name}={groups} for {channels} channels")
     check_count(name, groups, -(-channels // MAX_GROUP_SIZE), channels)
 
@@ -65,12 +66,12 @@ def cross_channel_max_pool_backward(grad: Tensor, winners: Tensor, channels: int
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.channels, ctx.channels_last = inputs[0].shape[1], is_channels_last(inputs[0])
-    save_state(ctx, (), output[1:])
+    save_tensors(ctx, output[1])
 
 
-def _backward(ctx: Context, grad: Tensor, _: None) -> tuple[Tensor, None]:
-    grad, winners = dense(grad, ctx.channels_last), dense(ctx.saved_tensors[0], ctx.channels_last)
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
+    grad, (winners,) = dense(grad, ctx.channels_last), saved_tensors(ctx)
     return cross_channel_max_pool_backward(grad, winners, ctx.channels, ctx.channels_last), None
 
 
-cross_channel_max_pool_forward.register_autograd(_backward, setup_context=_save)
+differentiate(cross_channel_max_pool_forward, _save, _backward)

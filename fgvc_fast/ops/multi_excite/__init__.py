@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import check_choice, check_maps, check_tensor
-from fgvc_fast.ops._layout import dense, dense_stack, is_channels_last
-from fgvc_fast.ops._registration import Context, empty_float, fused_op, save_state
+from fgvc_fast.ops._layout import dense, dense_stack, empty_stack, is_channels_last
+from fgvc_fast.ops._registration import Context, differentiate, empty_float, fused_op, save_tensors, saved_tensors
 from fgvc_fast.ops.multi_excite import reference
 
 
@@ -57,7 +57,7 @@ def multi_excite_forward(
     if pool != "none":
         out = x.new_empty(batch, gates, channels)
     elif is_channels_last(x):
-        out = x.new_empty(gates, batch, height, width, channels).permute(1, 0, 4, 2, 3)
+        out = empty_stack(x, (batch, gates, channels, height, width), (1, 0, 3, 4, 2))
     else:
         out = x.new_empty(batch, gates, channels, height, width)
     mean = empty_float(x, batch, channels)
@@ -89,13 +89,13 @@ def multi_excite_backward(
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.complementary, ctx.pool = inputs[5:]
-    save_state(ctx, inputs[:5], output[1:])
+    save_tensors(ctx, *inputs[:5], *output[1:])
 
 
-def _backward(ctx: Context, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    x, *rest = ctx.saved_tensors
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, *rest = saved_tensors(ctx)
     grad = dense_stack(grad, is_channels_last(x)) if ctx.pool == "none" else grad.contiguous()
     return *multi_excite_backward(grad, x, *rest, ctx.complementary, ctx.pool), None, None
 
 
-multi_excite_forward.register_autograd(_backward, setup_context=_save)
+differentiate(multi_excite_forward, _save, _backward)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import INTEGERS, NUMBERS, check_maps, check_tensor
-from fgvc_fast.ops._layout import dense, is_channels_last
-from fgvc_fast.ops._registration import Context, empty_float, fused_op, save_state
+from fgvc_fast.ops._layout import dense
+from fgvc_fast.ops._registration import Context, differentiate, empty_float, fused_op, save_tensors, saved_tensors
 from fgvc_fast.ops.cross_channel_max_pool import check_groups, empty_winners
 from fgvc_fast.ops.mutual_channel_loss import reference
 
@@ -49,7 +49,7 @@ def mutual_channel_loss_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     batch, channels = x.shape[:2]
     masked_winners, softmax_winners = empty_winners(x, num_classes), empty_winners(x, num_classes)
-    log_norms = empty_float(x, batch, channels)  # each channel's log-sum-exp over positions
+    log_norms = empty_float(x, batch, 2, channels)  # each channel's peak and the rest of its log-sum-exp
     shares = empty_float(x, batch, channels)  # each channel's part of its group's h
     grad_logits = empty_float(x, batch, num_classes)  # of the discriminality
     return empty_float(x), empty_float(x), masked_winners, softmax_winners, log_norms, shares, grad_logits
@@ -71,14 +71,13 @@ def mutual_channel_loss_backward(
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    save_state(ctx, (inputs[0], inputs[2]), output[2:])
+    save_tensors(ctx, inputs[0], inputs[2], *output[2:])
 
 
 def _backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor, None, None, None]:
-    x, mask, masked_winners, softmax_winners, *rest = ctx.saved_tensors
-    terms = (empty_float(x).zero_() if grad is None else grad for grad in grads[:2])
-    winners = (dense(each, is_channels_last(x)) for each in (masked_winners, softmax_winners))
-    return mutual_channel_loss_backward(*terms, x, mask, *winners, *rest), None, None, None
+    x, *rest = saved_tensors(ctx)
+    terms = (empty_float(x).zero_() if grad is None else grad for grad in grads)
+    return mutual_channel_loss_backward(*terms, x, *rest), None, None, None
 
 
-mutual_channel_loss_forward.register_autograd(_backward, setup_context=_save)
+differentiate(mutual_channel_loss_forward, _save, _backward, results=2)

@@ -89,8 +89,9 @@ def _pool_groups(
         sums, peaks = tl.where(rise > 0, sums * decay + 1, sums + decay), tl.where(rise > 0, tile, peaks)
     tl.store(logits + image * K + k, tl.sum(logit_sums, 1) / S, mask=k < K)
     peak = tl.max(peaks, 2)
-    log_norm = peak + tl.log(tl.sum(sums * tl.exp(peaks - peak[:, :, None]), 2))
-    tl.store(log_norms + image * C + c, log_norm, mask=exists)
+    log_sum = tl.log(tl.sum(sums * tl.exp(peaks - peak[:, :, None]), 2))
+    tl.store(log_norms + 2 * image * C + c, peak, mask=exists)
+    tl.store(log_norms + (2 * image + 1) * C + c, log_sum, mask=exists)
 
     # Second pass, from the cache. The softmaxes' logarithms have the same winner, which saves most exponentials.
     won = tl.zeros((MEMBERS, BLOCK_K, BLOCK_S), tl.float32)
@@ -98,7 +99,7 @@ def _pool_groups(
         s = start + tl.arange(0, BLOCK_S)
         tile, mask = load_groups(x, k, s, K, C, S, CHANNELS_LAST, MEMBERS, WINDOW)
         offsets, inside = map_tile(k, s, K, S, CHANNELS_LAST)
-        best, winner = group_max(tile - log_norm[:, :, None], mask)
+        best, winner = group_max(tile - peak[:, :, None] - log_sum[:, :, None], mask)
         tl.store(softmax_winners + image * K * S + offsets, winner, mask=inside)
         won += tl.where(winner[None, :, :] == tl.arange(0, MEMBERS)[:, None, None], tl.exp(best)[None, :, :], 0.0)
     share = tl.sum(won, 2)
@@ -146,8 +147,10 @@ def _spread_losses(
     result = tl.where(tl.load(masked_winners + pooled, mask=mask, other=0) == member[:, None], of_win[:, None], 0.0)
 
     of_coverage = -tl.load(grad_diversity) / batch / K / group_size(k, K, C)
-    log_norm, share = load_float(log_norms + image * C + c, c < C), load_float(shares + image * C + c, c < C)
-    softmax = tl.exp(load_float(x + image * C * S + offsets, mask) - log_norm[:, None])
+    log_norms += 2 * image * C
+    peak, log_sum = load_float(log_norms + c, c < C), load_float(log_norms + C + c, c < C)
+    share = load_float(shares + image * C + c, c < C)
+    softmax = tl.exp(load_float(x + image * C * S + offsets, mask) - peak[:, None] - log_sum[:, None])
     wins = (tl.load(softmax_winners + pooled, mask=mask, other=0) == member[:, None]).to(tl.float32)
     result += of_coverage[:, None] * softmax * (wins - share[:, None])
     tl.store(grad_x + image * C * S + offsets, result, mask=mask)

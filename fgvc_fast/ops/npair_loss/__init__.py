@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import INTEGERS, check_choice, check_count, check_tensor
-from fgvc_fast.ops._registration import Context, empty_float, fused_op, save_state
+from fgvc_fast.ops._registration import Context, differentiate, empty_float, fused_op, save_tensors, saved_tensors
 from fgvc_fast.ops.npair_loss import reference
 from fgvc_fast.ops.pairwise_distances import METRICS, Metric, pairwise_distances_backward
 
@@ -55,13 +55,13 @@ def npair_loss_forward(
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.metric = inputs[2]
-    save_state(ctx, inputs[:1], output[1:])
+    save_tensors(ctx, inputs[0], *output[1:])
 
 
-def _backward(ctx: Context, grad: Tensor, *_: None) -> tuple[Tensor, None, None, None]:
-    features, grad_distances, distances, squared_norms = ctx.saved_tensors
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    features, grad_distances, distances, squared_norms = saved_tensors(ctx)
     arguments = (grad_distances, grad, features, None, distances, squared_norms, ctx.metric, True, False)
     return pairwise_distances_backward(*arguments)[0], None, None, None
 
 
-npair_loss_forward.register_autograd(_backward, setup_context=_save)
+differentiate(npair_loss_forward, _save, _backward)

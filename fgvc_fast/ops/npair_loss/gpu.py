@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fgvc_fast.ops._tiles import dot_precision, load_tile, not_below, power_of_two, store_tile
+from fgvc_fast.ops._tiles import load_tile, not_below, power_of_two, store_tile
 from fgvc_fast.ops.pairwise_distances.gpu import distance_tile, pairwise_distances_forward
 
 SMALL = tl.constexpr(32)  # features that one program handles from start to end
@@ -28,7 +28,7 @@ def npair_loss_forward(
     if count <= SMALL.value:
         _whole_loss[(1,)](
             features, labels, loss, grad_distances, distances, squared_norms, count, branches, include_self, depth,
-            metric, dot_precision(),
+            metric,
         )  # fmt: skip
         return
     pairwise_distances_forward(features, None, metric, distances, squared_norms)
@@ -74,10 +74,10 @@ def _anchors(
 def _whole_loss(
     features: tl.tensor, labels: tl.tensor, loss: tl.tensor, grad_distances: tl.tensor, distances: tl.tensor,
     squared_norms: tl.tensor, count: tl.tensor,
-    P: tl.constexpr, INCLUDE_SELF: tl.constexpr, D: tl.constexpr, METRIC: tl.constexpr, PRECISION: tl.constexpr,
+    P: tl.constexpr, INCLUDE_SELF: tl.constexpr, D: tl.constexpr, METRIC: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.arange(0, SMALL)
-    tile, squares, _ = distance_tile(features, features, i, i, count, count, D, METRIC, True, PRECISION)
+    tile, squares, _ = distance_tile(features, features, i, i, count, count, D, METRIC, True)
     store_tile(distances, i, i, count, count, tile)
     tl.store(squared_norms + i, squares, mask=i < count)
     tl.store(loss, tl.sum(_anchors(tile, labels, grad_distances, i, i, count, P, INCLUDE_SELF), 0))

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._checks import check_choice, check_tensor
-from fgvc_fast.ops._registration import Context, empty_float, empty_gradients, fused_op, save_state
+from fgvc_fast.ops._registration import (
+    Context,
+    differentiate,
+    empty_float,
+    empty_gradients,
+    fused_op,
+    save_tensors,
+    saved_tensors,
+)
 from fgvc_fast.ops.pairwise_distances import reference
 
 Metric = Literal["euclidean", "cosine", "dot"]
@@ -51,27 +59,27 @@ def pairwise_distances_backward(
     scale: Tensor | None,
     x: Tensor,
     y: Tensor | None,
-    distances: Tensor,
+    distances: Tensor | None,
     squared_norms: Tensor,
     metric: str,
     needs_x: bool,
     needs_y: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The distances' gradient is `grad` times the scalar `scale`."""
+    """The distances' gradient is `grad` times the scalar `scale`. Only the cosine metric needs `distances`."""
     return empty_gradients(x, y, needs_x, needs_y)
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.metric = inputs[2]
-    save_state(ctx, (*inputs[:2], output[0]), output[1:])
+    save_tensors(ctx, *inputs[:2], output[0] if ctx.metric == "cosine" else None, output[1])
 
 
-def _backward(ctx: Context, grad: Tensor, _: None) -> tuple[Tensor | None, Tensor | None, None]:
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     needs_x, needs_y = ctx.needs_input_grad[:2]
     grad_x, grad_y = pairwise_distances_backward(
-        grad.contiguous(), None, *ctx.saved_tensors, ctx.metric, needs_x, needs_y
+        grad.contiguous(), None, *saved_tensors(ctx), ctx.metric, needs_x, needs_y
     )
     return grad_x if needs_x else None, grad_y if needs_y else None, None
 
 
-pairwise_distances_forward.register_autograd(_backward, setup_context=_save)
+differentiate(pairwise_distances_forward, _save, _backward)

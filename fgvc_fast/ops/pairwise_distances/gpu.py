@@ -6,12 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fgvc_fast.ops._tiles import cdiv, dot_precision, load_float, load_tile, multiply_add, not_below, store_tile
+from fgvc_fast.ops._tiles import cdiv, load_float, load_tile, multiply_add, not_below, store_tile
 from fgvc_fast.ops.pairwise_distances import reference
 
 ZERO_SQUARED_NORM = tl.constexpr(reference.ZERO_SQUARED_NORM)
+PRECISION = tl.constexpr("tf32x3")  # never plain TF32, whose products would not cancel against the norms
 BLOCK = tl.constexpr(64)
 STEP = tl.constexpr(32)  # along the summed axis
+BACKWARD_STEP = tl.constexpr(16)  # it holds more tiles, and 32 would spill registers
 
 
 def pairwise_distances_forward(
@@ -20,7 +22,6 @@ def pairwise_distances_forward(
     rows, columns = distances.shape
     _distances[(cdiv(rows, BLOCK.value) * cdiv(columns, BLOCK.value),)](
         x, x if y is None else y, distances, squared_norms, rows, columns, x.shape[-1], metric, y is None,
-        dot_precision(),
     )  # fmt: skip
 
 
@@ -29,7 +30,7 @@ def pairwise_distances_backward(
     scale: Tensor | None,
     x: Tensor,
     y: Tensor | None,
-    distances: Tensor,
+    distances: Tensor | None,
     squared_norms: Tensor,
     metric: str,
     needs_x: bool,
@@ -37,14 +38,14 @@ def pairwise_distances_backward(
     grad_x: Tensor,
     grad_y: Tensor,
 ) -> None:
-    left = (x, len(distances), 0)  # the rows, their number, and where their squared norms start
+    left = (x, len(grad), 0)  # the rows, their number, and where their squared norms start
     right = left if y is None else (y, len(y), len(x))
     depth = x.shape[-1]
     for needed, own, other, out in ((needs_x, left, right, grad_x), (needs_y, right, left, grad_y)):
         if needed:
             _distances_backward[(cdiv(own[1], BLOCK.value) * cdiv(depth, BLOCK.value),)](
                 grad, scale, distances, squared_norms, *own, *other, out, depth, metric, y is None, out is grad_y,
-                dot_precision(), num_warps=8,
+                num_warps=8,
             )  # fmt: skip
 
 
@@ -56,7 +57,7 @@ def _inverse_norm(squared_norm: tl.tensor) -> Any:
 @triton.jit
 def distance_tile(
     x: tl.tensor, y: tl.tensor, i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr, PRECISION: tl.constexpr,
+    D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr,
 ) -> Any:  # fmt: skip
     """The distances [i, j], and the squared norms of both sides."""
     products = tl.zeros((i.shape[0], j.shape[0]), tl.float32)
@@ -82,13 +83,13 @@ def distance_tile(
 @triton.jit(do_not_specialize=["rows", "columns"])
 def _distances(
     x: tl.tensor, y: tl.tensor, distances: tl.tensor, squared_norms: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr, PRECISION: tl.constexpr,
+    D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr,
 ) -> None:  # fmt: skip
     block_i, block_j = tl.program_id(0) // tl.cdiv(columns, BLOCK), tl.program_id(0) % tl.cdiv(columns, BLOCK)
     if SYMMETRIC and block_j < block_i:  # its mirror image writes this tile
         return
     i, j = block_i * BLOCK + tl.arange(0, BLOCK), block_j * BLOCK + tl.arange(0, BLOCK)
-    tile, x_square, y_square = distance_tile(x, y, i, j, rows, columns, D, METRIC, SYMMETRIC, PRECISION)
+    tile, x_square, y_square = distance_tile(x, y, i, j, rows, columns, D, METRIC, SYMMETRIC)
     store_tile(distances, i, j, rows, columns, tile)
     if SYMMETRIC:
         tl.store(squared_norms + i, x_square, mask=(i < rows) & (block_j == block_i))
@@ -111,17 +112,19 @@ def _distances_backward(
     grad: tl.tensor, scale: tl.tensor, distances: tl.tensor, squared_norms: tl.tensor,
     own: tl.tensor, rows: tl.tensor, own_norms: tl.tensor,
     other: tl.tensor, columns: tl.tensor, other_norms: tl.tensor, grad_rows: tl.tensor,
-    D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Under every metric, row i's gradient is slopeᵢ·(Σⱼ weightᵢⱼ·otherⱼ − pullᵢ·ownᵢ)."""
     i = tl.program_id(0) // tl.cdiv(D, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     d = tl.program_id(0) % tl.cdiv(D, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    mixed, pulls = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK, STEP), tl.float32)
-    for start in range(0, columns, STEP):
-        j = start + tl.arange(0, STEP)
+    mixed, pulls = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK, BACKWARD_STEP), tl.float32)
+    for start in range(0, columns, BACKWARD_STEP):
+        j = start + tl.arange(0, BACKWARD_STEP)
         weights = _load_pairs(grad, i, j, rows, columns, TRANSPOSED)
         if SYMMETRIC:
             weights += _load_pairs(grad, i, j, rows, columns, True)
+            if METRIC == "euclidean":  # the diagonal is constant, and under a square root its weight is huge
+                weights = tl.where(i[:, None] == j[None, :], 0.0, weights)
         if METRIC == "cosine":
             square = load_float(squared_norms + other_norms + j, j < columns)
             weights *= _inverse_norm(square)[None, :]

@@ -120,6 +120,8 @@ def calls(batch):
         yield f"npair/{tag}", ops.npair_loss, (torch.empty(batch, 2, 1024, dtype=dtype), labels), {}
         qkv = [torch.empty(batch, 786, 3, 12, 64, dtype=dtype).permute(2, 0, 3, 1, 4) for _ in range(11)]
         yield f"rollout/{tag}", ops.attention_rollout, ([t[0] for t in qkv], [t[1] for t in qkv]), {"rows": (0, 1)}
+    widest = [torch.empty(batch, 3, 197, 128) for _ in range(22)]
+    yield "rollout/widest", ops.attention_rollout, (widest[:11], widest[11:]), {}
     yield "wide_npair/bf16", ops.npair_loss, (torch.empty(16 * batch, 2, 1024).bfloat16(), labels.repeat(16)), {}
     yield "distances/fp32", ops.pairwise_distances, (torch.empty(128 * batch, 1024), torch.empty(96 * batch, 1024)), {}
 
