@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,7 +66,9 @@ def main(
     if unknown := set(names) - set(PROBLEMS):
         raise SystemExit(f"error: no op {', '.join(sorted(unknown))}; choose from {', '.join(PROBLEMS)}")
     if shape is None:
-        workloads = [each for name in names for each in sweep.workloads(name, seed) if each.kind in kinds]
+        # The ops take turns, so that a run which is cut short has figures for all of them.
+        sweeps = ([each for each in sweep.workloads(name, seed) if each.kind in kinds] for name in names)
+        workloads = [each for turn in zip_longest(*sweeps) for each in turn if each]
     elif len(names) == 1:
         workloads = list(sweep.in_formats(names[0], "own", shape))
     else:
@@ -80,12 +83,18 @@ def main(
     print(report.describe_machine(header), report.DETAIL_HEADER, sep="\n\n")
     records = []
     for workload in workloads:
-        records.append(measure(workload, device, baselines))
+        try:
+            records.append(measure(workload, device, baselines))
+        except (AssertionError, torch.OutOfMemoryError) as error:
+            print(f"FAILED {workload}: {error}", flush=True)
+            continue
         print(report.detail_row(records[-1]), flush=True)
         if output:
             _write(output, header, records)
     if baselines:
         print("", report.summary_table(records), sep="\n")
+    if len(records) < len(workloads):
+        raise SystemExit(f"error: {len(workloads) - len(records)} workloads failed")
 
 
 if __name__ == "__main__":

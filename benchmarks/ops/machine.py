@@ -94,4 +94,10 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
     if device == "cpu":  # cuDNN would use TF32
         maps = a.view(2, side // 64, 32, side).permute(0, 3, 1, 2)
         calls["convolution"] = lambda: F.conv2d(maps, b[..., None, None])
-    return 2 * side**3 / _best_seconds(calls, device)
+    seconds = _best_seconds(calls, device)
+    if device == "cuda" and dtype is torch.float32:  # three TF32 products are as accurate, and may be faster
+        matmul = torch.backends.cuda.matmul
+        previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+        seconds = min(seconds, 3 * _best_seconds(calls, device))
+        matmul.fp32_precision = previous
+    return 2 * side**3 / seconds

@@ -15,7 +15,7 @@ from benchmarks.ops.sweep import Workload
 from fgvc_fast import ops
 
 ROTATED_BYTES = 128 * 2**20  # inputs rotate through this much memory, so that a cache cannot hold them
-MAX_ROTATION = 32
+MAX_ROTATION = 256  # except for the smallest
 # Norm-wise error against the float32 reference. Gradients through a maximum move when rounding changes its winner.
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 2e-2, torch.float16: 5e-3}
 

@@ -144,7 +144,10 @@ def anchor_nms(place: Placement, batch: int, image_size: int, k: int = 6) -> Pro
     return Problem(
         lambda: (place.randn(batch, len(boxes)),),
         partial(ops.anchor_nms, boxes=boxes, k=k, iou_threshold=0.25),
-        {"formula": partial(baselines.anchor_nms, boxes=boxes, k=k, threshold=0.25)},
+        {
+            "formula": partial(baselines.anchor_nms, boxes=boxes, k=k, threshold=0.25),
+            "table": partial(baselines.nms_by_table, overlaps=torchvision.ops.box_iou(boxes, boxes) >= 0.25, k=k),
+        },
         {"torchvision nms": per_image},
         differentiable=False,
     )

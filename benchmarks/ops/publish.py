@@ -56,7 +56,7 @@ def main() -> None:
     blocks = {}
     for path in sorted((ROOT / "benchmarks" / "results").glob("ops_*.json")):
         results = json.loads(path.read_text())
-        records = results["records"]
+        records = [record for group in report.by_op(results["records"]).values() for record in group]
         blocks[f"{path.stem} summary"] = f"{report.describe_machine(results)}\n\n{report.summary_table(records)}"
         blocks[f"{path.stem} shapes"] = "\n".join([report.DETAIL_HEADER, *map(report.detail_row, records)])
         if path.stem == MAIN:

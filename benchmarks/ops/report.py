@@ -1,13 +1,12 @@
 """Tables from the benchmark's records."""
 
 import math
-from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
 Record = dict[str, Any]
 
-# Against the expert baseline on the CPU. Reaching FLOOR_SHARE of the floor's speed meets any target.
+# Speed-ups that the CPU kernels aim for. Reaching FLOOR_SHARE of the floor's speed meets any op's target.
 TARGETS = {
     "multi_excite": 2,
     "cross_channel_max_pool": 2,
@@ -16,6 +15,7 @@ TARGETS = {
     "anchor_nms": 3,
     "npair_loss": 2,
     "crop_regions": 2,
+    "attention_rollout": 6,  # against the matrix chain
 }
 FLOOR_SHARE = 0.8
 DETAIL_HEADER = (
@@ -94,13 +94,31 @@ def detail_row(record: Record) -> str:
 
 
 def by_op(records: list[Record]) -> dict[str, list[Record]]:
-    return {op: list(group) for op, group in groupby(records, lambda record: record["op"])}
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record["op"], []).append(record)
+    return groups
+
+
+def _verdict(op: str, records: list[Record], step: float, share: float) -> str:
+    target = f"{TARGETS[op]}×" if op in TARGETS else f"{FLOOR_SHARE:.0%} of the floor"
+    if op == "attention_rollout":
+        chains = ("eager/matrix chain", "compiled/matrix chain")
+        step = geometric_mean(fastest(record, *chains)[0] / fastest(record, "ours")[0] for record in records)
+        target += f" the matrix chain ({step:.1f}×)"
+    return f"{target}: {'met' if step >= TARGETS.get(op, math.inf) or share >= FLOOR_SHARE else '**missed**'}"
 
 
 def summary_table(records: list[Record]) -> str:
-    lines = ["| Op | Shapes | Forward | Step | Worst step | Of the floor's speed |", "|---|--:|--:|--:|--:|--:|"]
+    """Geometric means of the speed-ups over the expert baseline."""
+    lines = [
+        "| Op | Shapes | Forward | Step | Worst step | Of the floor's speed | Most extra memory, MiB | CPU target |",
+        "|---|--:|--:|--:|--:|--:|--:|---|",
+    ]
     for op, group in by_op(records).items():
         forward, step = (geometric_mean(speed_up(record, mode) for record in group) for mode in ("forward", None))
         worst, share = min(map(speed_up, group)), geometric_mean(map(floor_share, group))
-        lines.append(f"| `{op}` | {len(group)} | {forward:.1f}× | {step:.1f}× | {worst:.1f}× | {share:.0%} |")
+        extra = max(0, *(ours - theirs for ours, theirs in map(memory, group)))
+        figures = f"{forward:.1f}× | {step:.1f}× | {worst:.1f}× | {share:.0%} | {extra:.1f}"
+        lines.append(f"| `{op}` | {len(group)} | {figures} | {_verdict(op, group, step, share)} |")
     return "\n".join(lines)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 Shape = dict[str, Any]
-KINDS = ("paper", "single", "large", "odd")
 FORMATS = (("float32", False), ("bfloat16", True), ("float32", True), ("bfloat16", False))  # dtype, channels-last
 
 
