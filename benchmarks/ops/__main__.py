@@ -21,7 +21,7 @@ from fgvc_fast.ops import build_info
 FORMAT_VERSION = 1
 
 
-def _environment(device: str) -> dict[str, Any]:
+def _environment(device: str, dtypes: tuple[str, ...]) -> dict[str, Any]:
     hardware = Runtime.choose(TrainConfig(device=device)).describe()
     return {
         **{key: hardware[key] for key in ("device", "hardware", "threads")},
@@ -29,7 +29,7 @@ def _environment(device: str) -> dict[str, Any]:
         "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
         "versions": versions(),
         "copy_bytes_per_second": machine.copy_rate(device),
-        "operations_per_second": {d: machine.matrix_rate(device, getattr(torch, d)) for d in ("float32", "bfloat16")},
+        "operations_per_second": {d: machine.matrix_rate(device, getattr(torch, d)) for d in dtypes},
     }
 
 
@@ -44,6 +44,7 @@ def main(
     ops: list[str] | None = None,
     shape: dict[str, Any] | None = None,
     kinds: tuple[Literal["paper", "single", "large", "odd"], ...] = ("paper", "single", "large", "odd"),
+    dtypes: tuple[Literal["float32", "bfloat16"], ...] = ("float32", "bfloat16"),
     seed: int = 0,
     device: Literal["cpu", "cuda"] = "cuda" if torch.cuda.is_available() else "cpu",
     baselines: bool = True,
@@ -56,6 +57,7 @@ def main(
         ops: Which ops. Without it, all.
         shape: Your own sizes for one op, in place of the sweep; benchmarks/ops/problems.py names them.
         kinds: Which parts of the sweep.
+        dtypes: Leave bfloat16 out on a processor that emulates it.
         seed: Draws the odd shapes.
         device: Without it, a GPU if there is one.
         baselines: Turn them off to time the kernels alone.
@@ -73,13 +75,14 @@ def main(
         workloads = list(sweep.in_formats(names[0], "own", shape))
     else:
         raise SystemExit("error: --shape needs exactly one op in --ops")
+    workloads = [workload for workload in workloads if workload.dtype in dtypes]
 
     keep_freed_memory()
     if check_only:
         for workload in workloads:
             prepare(workload, device, baselines)
         return
-    header = {"format_version": FORMAT_VERSION, "seed": seed, **_environment(device)}
+    header = {"format_version": FORMAT_VERSION, "seed": seed, **_environment(device, dtypes)}
     print(report.describe_machine(header), report.DETAIL_HEADER, sep="\n\n")
     records = []
     for workload in workloads:
