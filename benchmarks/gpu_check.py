@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WHEELS, ENVIRONMENT = ROOT / "wheels", ROOT / "build" / "gpu_check"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 # The machine's own torch brings these.
-PRESENT = ("torch", "triton", "numpy", "pillow")
+PRESENT = ("torch", "filelock", "triton", "numpy", "pillow")
 
 
 def stages(output: Path, device: str) -> dict[str, tuple[int, list[str]]]:

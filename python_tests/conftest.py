@@ -1,10 +1,14 @@
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# For `benchmarks`. Last, so that an installed fgvc_fast wins over a source tree without its extension.
+sys.path.append(str(Path(__file__).parents[1]))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -94,7 +94,7 @@ def main(
         print(report.detail_row(records[-1]), flush=True)
         if output:
             _write(output, header, records)
-    if baselines:
+    if baselines and records:
         print("", report.summary_table(records), sep="\n")
     if len(records) < len(workloads):
         raise SystemExit(f"error: {len(workloads) - len(records)} workloads failed")

@@ -72,7 +72,7 @@ class OneProductBackward(torch.autograd.Function):
         return out.flatten(1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         x, out, squared_norm = ctx.saved_tensors
         maps, grad = x.flatten(2), grad.view_as(out)
         tangent = grad + grad.mT - out * (2 * (grad * out).sum((1, 2), keepdim=True))

@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fgvc_fast import _C
 from fgvc_fast.ops._checks import check_choice
+
+try:
+    from fgvc_fast import _C
+except ImportError as error:
+    error.add_note("fgvc_fast's extension did not load. In a source checkout, build it with `pip install -e .`.")
+    raise
 
 BACKENDS = ("auto", "reference", "cpu", "gpu")
 

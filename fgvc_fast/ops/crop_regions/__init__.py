@@ -51,7 +51,8 @@ def crop_regions_backward(grad: Tensor, boxes: Tensor, height: int, width: int, 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     images, boxes, _ = inputs
-    ctx.height, ctx.width, ctx.channels_last = *images.shape[2:], is_channels_last(images)
+    ctx.height, ctx.width = images.shape[2:]
+    ctx.channels_last = is_channels_last(images)
     save_tensors(ctx, boxes)
 
 
