@@ -8,6 +8,8 @@ from torch import Tensor
 from fgvc_fast.ops._tiles import cdiv, dot_precision, map_tiling
 from fgvc_fast.ops.multi_excite import gpu_gates, gpu_maps
 
+SLICED = {"num_warps": gpu_gates.SLICES.value}
+
 
 def _stages(gates: int, complementary: bool) -> list[tuple[int, int]]:
     """(first gate, number of gates) for each group that can run together."""
@@ -51,7 +53,9 @@ def multi_excite_forward(
 
     gpu_maps.squeeze[tiling.reducing](x, mean, peak, peak_position, pool == "max", **tiling.constants)
     for first, count in _stages(gates, complementary):
-        gpu_gates.first_layer[images * units, count](mean, sigmoids, w1, b1, hidden, batch, first, **constants)
+        gpu_gates.first_layer[images * units, count](
+            mean, sigmoids, w1, b1, hidden, batch, first, **constants, **SLICED
+        )
         gpu_gates.second_layer[images * channels, count](
             hidden, w2, b2, pooled, sigmoids, None if pooled is None else out, batch, first, **constants
         )
@@ -92,7 +96,7 @@ def multi_excite_backward(
         )
     for first, count in reversed(_stages(gates, complementary)):
         gpu_gates.second_layer_backward[images * units, count](
-            *upstream, w2, hidden, grad_hidden, batch, first, **constants
+            *upstream, w2, hidden, grad_hidden, batch, first, **constants, **SLICED
         )
         gpu_gates.first_layer_backward[images * channels, count](
             *upstream, w1, mean, grad_hidden, grad_logits, grad_mean, batch, first, **constants

@@ -13,6 +13,8 @@ from fgvc_fast.ops._tiles import load_float, load_tile, multiply_add, not_below,
 # The smallest tensor-core tile along images and hidden units gives these small products the most programs.
 NARROW = tl.constexpr(16)
 WIDE = tl.constexpr(64)  # along channels
+SLICES = tl.constexpr(8)  # of a sum over the channels, one per warp
+DEEP = tl.constexpr(128)  # channels per step of that sum
 
 
 @triton.jit
@@ -33,7 +35,7 @@ def _left(
     COMPLEMENTARY: tl.constexpr,
 ) -> Any:
     """What the earlier gates leave to this one."""
-    left = tl.full((NARROW, WIDE), 1, tl.float32)
+    left = tl.full((NARROW, c.shape[0]), 1, tl.float32)
     if COMPLEMENTARY:
         for earlier in range(gate):
             left *= 1 - load_tile(sigmoids + earlier * batch * C, b, c, batch, C)
@@ -48,6 +50,13 @@ def _per_gate(
     return stack + (b[:, None] * P + gate) * C + c[None, :], (b[:, None] < batch) & (c[None, :] < C)
 
 
+@triton.jit
+def _add_slices(a: tl.tensor, b: tl.tensor, slices: tl.tensor, PRECISION: tl.constexpr) -> Any:
+    """a [NARROW, DEEP] @ b in slices. One tile this small would be a single long chain of dependent products."""
+    a = tl.permute(tl.reshape(a, (NARROW, SLICES, DEEP // SLICES)), (1, 0, 2))
+    return multiply_add(a, tl.reshape(b, (SLICES, DEEP // SLICES, NARROW)), slices, PRECISION)
+
+
 @triton.jit(do_not_specialize=["batch", "first_gate"])
 def first_layer(
     mean: tl.tensor, sigmoids: tl.tensor, w1: tl.tensor, b1: tl.tensor, hidden: tl.tensor,
@@ -55,12 +64,12 @@ def first_layer(
     P: tl.constexpr, R: tl.constexpr, C: tl.constexpr, COMPLEMENTARY: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     gate, b, r = _place(first_gate, R, NARROW)
-    total = tl.zeros((NARROW, NARROW), tl.float32)
-    for start in range(0, C, WIDE):
-        c = start + tl.arange(0, WIDE)
+    slices = tl.zeros((SLICES, NARROW, NARROW), tl.float32)
+    for start in range(0, C, DEEP):
+        c = start + tl.arange(0, DEEP)
         seen = _left(sigmoids, gate, b, c, batch, C, COMPLEMENTARY) * load_tile(mean, b, c, batch, C)
-        total = multiply_add(seen, tl.trans(load_tile(w1 + gate * R * C, r, c, R, C)), total, PRECISION)
-    total += load_float(b1 + gate * R + r, r < R)[None, :]
+        slices = _add_slices(seen, tl.trans(load_tile(w1 + gate * R * C, r, c, R, C)), slices, PRECISION)
+    total = tl.sum(slices, 0) + load_float(b1 + gate * R + r, r < R)[None, :]
     store_tile(hidden + gate * batch * R, b, r, batch, R, not_below(total, 0.0))
 
 
@@ -98,7 +107,7 @@ def _through_sigmoid(
     of_effect = load_float(pointers, mask)
     if pooled is not None:
         of_effect *= load_tile(pooled, b, c, batch, C)
-    of_leftover = tl.zeros((NARROW, WIDE), tl.float32)
+    of_leftover = tl.zeros_like(left)
     if COMPLEMENTARY:
         of_leftover = load_tile(grad_left + (gate + 1) * batch * C, b, c, tl.where(gate + 1 < P, batch, 0), C)
     sigmoid = load_tile(sigmoids + gate * batch * C, b, c, batch, C)
@@ -113,16 +122,16 @@ def second_layer_backward(
     P: tl.constexpr, R: tl.constexpr, C: tl.constexpr, COMPLEMENTARY: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     gate, b, r = _place(first_gate, R, NARROW)
-    total = tl.zeros((NARROW, NARROW), tl.float32)
-    for start in range(0, C, WIDE):
-        c = start + tl.arange(0, WIDE)
+    slices = tl.zeros((SLICES, NARROW, NARROW), tl.float32)
+    for start in range(0, C, DEEP):
+        c = start + tl.arange(0, DEEP)
         left = _left(sigmoids, gate, b, c, batch, C, COMPLEMENTARY)
         of_logits, _ = _through_sigmoid(
             upstream, pooled, sigmoids, grad_left, left, gate, b, c, batch, P, C, COMPLEMENTARY
         )
-        total = multiply_add(of_logits, load_tile(w2 + gate * C * R, c, r, C, R), total, PRECISION)
+        slices = _add_slices(of_logits, load_tile(w2 + gate * C * R, c, r, C, R), slices, PRECISION)
     inactive = load_tile(hidden + gate * batch * R, b, r, batch, R) <= 0
-    store_tile(grad_hidden + gate * batch * R, b, r, batch, R, tl.where(inactive, 0.0, total))
+    store_tile(grad_hidden + gate * batch * R, b, r, batch, R, tl.where(inactive, 0.0, tl.sum(slices, 0)))
 
 
 @triton.jit(do_not_specialize=["batch", "first_gate"])
