@@ -1,7 +1,8 @@
 """timm backbones by name. Widths and grids are measured from them, never written down."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import timm
 import torch
@@ -86,6 +87,10 @@ class ConvBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.net(images)
+
+    def twin(self) -> Self:
+        """The same parameters with separate running statistics, for inputs of another kind."""
+        return copy.deepcopy(self, {id(parameter): parameter for parameter in self.parameters()})
 
     def residual_stages(self) -> list[nn.Sequential]:
         """The stages of a ResNet or ResNeXt, for methods that change its blocks. Other networks are refused."""

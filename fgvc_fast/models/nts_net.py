@@ -26,6 +26,7 @@ class NTSOptions(Options):
     parts: int = 4  # the best of them, which are classified with the image
     nms_threshold: float = 0.25
     dropout: float = 0.5
+    proposal_norm: bool = False  # BatchNorm in the proposal net, whose units otherwise die at AdamW's rates
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,8 +56,8 @@ def insert_eca(backbone: ConvBackbone) -> None:
     for block in backbone.residual_blocks():
         norm = cast(nn.BatchNorm2d, block.bn3 if isinstance(block, Bottleneck) else block.bn2)
         with torch.no_grad():  # the new gate starts at one half
-            norm.weight *= 2
-            norm.bias *= 2
+            norm.weight.mul_(2)
+            norm.bias.mul_(2)
         gate = ECA(len(norm.weight))
         block.se = gate if block.se is None else nn.Sequential(gate, block.se)
 
@@ -64,14 +65,20 @@ def insert_eca(backbone: ConvBackbone) -> None:
 class ProposalNet(nn.Module):
     """Scores every anchor from a feature map."""
 
-    def __init__(self, channels: int, stride: int) -> None:
+    def __init__(self, channels: int, stride: int, norm: bool) -> None:
         super().__init__()
         self.anchors = AnchorGrid(stride)
         self.levels = nn.ModuleList(
-            nn.Conv2d(width, PROPOSAL_WIDTH, 3, step, padding=1)
+            nn.Sequential(
+                nn.Conv2d(width, PROPOSAL_WIDTH, 3, step, padding=1, bias=not norm),
+                nn.BatchNorm2d(PROPOSAL_WIDTH) if norm else nn.Identity(),
+            )
             for width, step in ((channels, 1), (PROPOSAL_WIDTH, 2), (PROPOSAL_WIDTH, 2))
         )
         self.scorers = nn.ModuleList(nn.Conv2d(PROPOSAL_WIDTH, count, 1) for count in self.anchors.anchors_per_cell)
+        # Only chosen anchors learn, and the small ones, being many, would win at first and mostly show background.
+        for level, scorer in enumerate(self.scorers):
+            nn.init.constant_(scorer.get_parameter("bias"), level)
 
     def forward(self, x: Tensor, image_size: int) -> tuple[Tensor, Tensor]:
         """Scores [B, A] and boxes [A, 4]."""
@@ -96,8 +103,10 @@ class NTSNet(Model[NTSOptions]):
         spec.backbone.probe(self.backbone, spec.backbone.image_size // 2)
         if options.eca:
             insert_eca(self.backbone)
+        # Training normalises images and crops apart, so statistics mixed from both would suit neither.
+        self.crop_backbone = self.backbone.twin()
         (channels,) = self.backbone.channels
-        self.proposal_net = ProposalNet(channels, self.backbone.stride)
+        self.proposal_net = ProposalNet(channels, self.backbone.stride, options.proposal_norm)
         self.dropout = nn.Dropout(options.dropout)
         self.image_classifier = nn.Linear(channels, spec.num_classes)
         self.part_classifier = nn.Linear(channels, spec.num_classes)
@@ -115,7 +124,7 @@ class NTSNet(Model[NTSOptions]):
     def describe(self, images: Tensor, proposals: Proposals) -> Tensor:
         """The second pass: each region's features [B, M, C], zero for padding."""
         crops = ops.crop_regions(images.detach(), proposals.boxes, min(images.shape[2:]) // 2)
-        (features,) = self.backbone(crops.flatten(0, 1).contiguous(memory_format=torch.channels_last))
+        (features,) = self.crop_backbone(crops.flatten(0, 1).contiguous(memory_format=torch.channels_last))
         return self.dropout(features.mean((2, 3))).unflatten(0, crops.shape[:2]) * proposals.valid[..., None]
 
     def classify(self, image: Tensor, regions: Tensor) -> Tensor:

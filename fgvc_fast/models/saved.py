@@ -19,6 +19,12 @@ HEADER_KEY = "fgvc_fast"
 FORMAT_VERSION = 1
 
 
+def _stored_names(model: Model[Any]) -> dict[str, str]:
+    """The name under which each entry of the state is stored. A shared tensor is stored once, under its first."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
 def save(model: Model[Any], path: str | Path) -> None:
     """Write weights, options, class names and preprocessing. The file appears whole or not at all."""
     header = {
@@ -32,7 +38,8 @@ def save(model: Model[Any], path: str | Path) -> None:
         "classes": model.classes,
         "preprocessing": asdict(model.preprocessing),
     }
-    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+    state = model.state_dict()
+    weights = {name: state[name].contiguous() for name in _stored_names(model).values()}
     partial = Path(f"{path}.partial")
     try:
         partial.write_bytes(safetensors.torch.save(weights, {HEADER_KEY: json.dumps(header, default=str)}))
@@ -59,9 +66,9 @@ def load(path: str | Path) -> Model[Any]:
         )
         model.classes = header["classes"]
         model.preprocessing = build_settings(Preprocessing, header["preprocessing"], "preprocessing field")
-        model.load_state_dict(weights)
+        model.load_state_dict(weights | {name: weights[key] for name, key in _stored_names(model).items()})
     except KeyError as error:
-        raise InputError(f"{path} is not a saved fgvc_fast model: its header lacks {error}") from None
+        raise InputError(f"{path} is not a saved fgvc_fast model: it lacks {error}") from None
     except (OSError, ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot load model {path}: {error}") from error
     return model.eval()

@@ -29,6 +29,8 @@
   set: {head_lr: 1.0e-3, options: {pooling: avg}}
 - when: {model: [cross_x]}  # three classifiers add up; averaging is the paper's choice for all data but birds
   set: {head_lr: 1.0e-3, options: {shallow_pool: avg}}
+- when: {model: [nts_net, bpr_rpn]}
+  set: {options: {proposal_norm: true, dropout: 0}}
 - when: {model: [cal]}  # its features are scaled by 100
   set: {head_lr: 2.0e-4}
 - when: {model: [mc_loss], weights: [none]}

@@ -1,5 +1,6 @@
 """What is particular to each method."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -94,6 +95,18 @@ def test_nts_losses_ignore_padded_proposals(tiny, images):
     single.load_state_dict(padded.state_dict())
     assert padded.propose(images, 6)[1].valid.sum(1).tolist() == [1, 1, 1]
     assert_close(padded.objective()(images, TARGETS).losses, single.objective()(images, TARGETS).losses)
+
+
+def test_crops_share_the_backbones_weights_but_not_its_statistics(tiny, images, tmp_path):
+    model = tiny("nts_net")
+    alone = copy.deepcopy(model.backbone)
+    alone(images)
+    model.objective()(images, TARGETS)
+    assert_close(model.backbone.state_dict(), alone.state_dict())
+    save(model, tmp_path / "model")
+    loaded = fgvc_fast.load(tmp_path / "model")
+    assert set(loaded.crop_backbone.parameters()) == set(loaded.backbone.parameters())
+    assert not torch.equal(loaded.crop_backbone.net.bn1.running_var, loaded.backbone.net.bn1.running_var)
 
 
 def test_the_ranking_loss_trains_only_the_proposal_net(tiny, images):

@@ -47,6 +47,7 @@ ABLATIONS = [
     ("bpr_rpn", {"eca": False}),
     ("bpr_rpn", {"label_smoothing": 0}),
     ("bpr_rpn", {"parts": 5}),
+    ("bpr_rpn", {"proposal_norm": True}),
     ("transfg", {"overlap": 0}),
     ("trs_deit", {"selection": False}),
     ("trs_deit", {"contrastive_weight": 0}),

@@ -42,12 +42,12 @@ def test_format_1_opens(tmp_path):
 PINNED_LOGITS = {
     "baran": [1.50240076, 1.109658],
     "bcnn": [1.20713936, 1.21811316],
-    "bpr_rpn": [0.268432286, 0.509649785],
+    "bpr_rpn": [1.08322126, 1.21101151],
     "cal": [-5.53675291, -0.794960072],
     "cross_x": [1.27418335, 2.94934813],
     "cse": [0.93229981, 1.38814533],
     "mc_loss": [1.8364381, 1.58082803],
-    "nts_net": [0.119962075, 0.473544043],
+    "nts_net": [0.931782184, 1.24382371],
     "osme_mamc": [7.21845828, 2.34315289],
     "plain": [1.30998272, 1.13048764],
     "se": [0.461228634, 1.07216471],
@@ -77,7 +77,7 @@ def test_stored_weights_keep_their_names_and_meaning(tiny, name):
         (None, "not a saved fgvc_fast model"),
         (FORMAT_1 | {"format_version": 2}, "format 2 is newer"),
         (FORMAT_1 | {"backbone": "local-dir:/somewhere"}, "unknown backbone"),
-        (FORMAT_1, "Missing key"),
+        (FORMAT_1, "it lacks .backbone"),
     ],
 )
 def test_other_safetensors_files_are_refused(tmp_path, header, message):
