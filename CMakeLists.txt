@@ -47,7 +47,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   add_instruction_set(avx2 ${AVX2})
   add_instruction_set(avx512 ${AVX512})
-  add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # Clang 16 crashes on the bfloat16 dot product
+    add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+    target_compile_definitions(_C PRIVATE FGVC_HAS_AVX512_BF16)
+  endif()
 endif()
 
 if(CMAKE_CUDA_COMPILER)

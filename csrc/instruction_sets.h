@@ -38,9 +38,12 @@ inline std::vector<InstructionSet> usable_instruction_sets() {
     return sets;
   }
   sets.push_back({"avx512", &avx512::kernels});
+#ifdef FGVC_HAS_AVX512_BF16
   // The bfloat16 dot product doubles the matrix rate on AMD. It has not been measured on Intel.
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
     sets.push_back({"avx512_bf16", &avx512_bf16::kernels});
+  }
+#endif
 #endif
   return sets;
 }
