@@ -93,7 +93,9 @@ class SplitAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.flatten(1)  # [C, K]
         summary = self.squeeze(F.linear(x.mean((2, 3)), weight))
-        scores = F.linear(summary, self.excite).unflatten(1, (self.groups, 1, -1))  # [B, G, 1, C]
+        # Unbounded, an unusual image gets a gain of up to `groups`, which compounds from block to block in eval mode.
+        scores = (F.linear(summary, self.excite) / summary.shape[1] ** 0.5).tanh()
+        scores = scores.unflatten(1, (self.groups, 1, -1))  # [B, G, 1, C]
         attention = (self.groups * scores.softmax(1)).to(x.dtype)
         by_group = weight.T.to(x.dtype).contiguous().unflatten(0, (self.groups, -1))  # [G, K/G, C]
         out = x.flatten(2).mT @ (attention * by_group).flatten(1, 2)  # [B, HW, K] @ [B, K, C]

@@ -40,7 +40,7 @@ def test_format_1_opens(tmp_path):
 
 # The first two of `logits_from_names`. If one changes, saved models no longer work as they did.
 PINNED_LOGITS = {
-    "baran": [1.50240076, 1.109658],
+    "baran": [1.50206316, 1.10784904],
     "bcnn": [1.20713936, 1.21811316],
     "bpr_rpn": [1.08322126, 1.21101151],
     "cal": [-5.53675291, -0.794960072],

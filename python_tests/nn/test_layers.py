@@ -47,12 +47,22 @@ def test_split_attention_equals_the_weighted_sum_of_its_branches():
     torch.nn.init.normal_(layer.excite)
     x = torch.randn(3, 8, 4, 5, dtype=torch.float64, requires_grad=True)
     branches = torch.stack([F.conv2d(h, w) for h, w in zip(x.chunk(4, 1), layer.weight.chunk(4, 1), strict=True)], 1)
-    scores = layer.squeeze(branches.sum(1).mean((2, 3))) @ layer.excite.T
+    scores = (layer.squeeze(branches.sum(1).mean((2, 3))) @ layer.excite.T / 2).tanh()  # 4 hidden units
     expected = (4 * scores.view(3, 4, 12, 1, 1).softmax(1) * branches).sum(1)
     out, inputs = layer(x), [x, *layer.parameters()]
     assert_close(out, expected)
     assert_close(torch.autograd.grad(out.square().sum(), inputs), torch.autograd.grad(expected.square().sum(), inputs))
     assert out.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_split_attention_has_a_bounded_gain_on_an_unusual_image():
+    conv = torch.nn.Conv2d(32, 4, 1, bias=False)
+    torch.nn.init.zeros_(conv.weight)
+    conv.weight.data[:, 0] = 1  # only the first branch contributes
+    layer = nn.SplitAttention(conv, 32).eval()
+    torch.nn.init.ones_(layer.squeeze[0].weight)
+    layer.excite.data[:4] = 1  # and it is favoured
+    assert 1 < layer(torch.full((1, 32, 2, 2), 1e4)).max() / 1e4 < 3
 
 
 def test_vector_batch_norm_uses_running_statistics_for_one_image():
