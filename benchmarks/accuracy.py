@@ -66,7 +66,7 @@ def collect(work: Path) -> dict[str, Any]:
             environments.append(environment)
         for procedure, score in record["scores"]["test"].items():
             name = config.model if procedure == "standard" else f"{config.model}, {procedure}"
-            top1.setdefault(backbone, {}).setdefault(name, {})[config.seed] = round(score["top1"], 2)
+            top1.setdefault(backbone, {}).setdefault(name, {})[config.seed] = round(score["top1"], 3)
     return {"settings": SETTINGS, "environments": environments, "top1": top1}
 
 
