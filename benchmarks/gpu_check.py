@@ -29,10 +29,10 @@ def stages(output: Path, device: str) -> dict[str, tuple[int, list[str]]]:
     on_gpu = "(gpu or cuda) and not gpu_code"
     return {
         "golden": (1, [*pytest, "python_tests/ops/test_golden.py", "-k", on_gpu]),
-        "kernels": (6, [*pytest, "python_tests/ops", "--ignore=python_tests/ops/test_golden.py", "-k", on_gpu]),
-        "ops": (7, [*benchmark, "--kinds", "[paper]", "--output", str(output / "ops_paper.json")]),
+        "kernels": (5, [*pytest, "python_tests/ops", "--ignore=python_tests/ops/test_golden.py", "-k", on_gpu]),
+        "ops": (6, [*benchmark, "--kinds", "[paper]", "--output", str(output / "ops_paper.json")]),
         "train": (2, ["-m", "fgvc_fast", "train", "--model", "cse", "--out", str(output / f"run-{time.time():.0f}")]),
-        "models": (3, [*pytest, "python_tests", "--ignore=python_tests/ops", "-k", "cuda"]),
+        "models": (5, [*pytest, "python_tests", "--ignore=python_tests/ops", "-k", "cuda or inductor"]),
         "large": (2, [*benchmark, "--kinds", "[large]", "--output", str(output / "ops_large.json")]),
     }
 

@@ -34,7 +34,7 @@ BUDGETS = {
     "crops": (1, 1, 1.01, 1.01),
     "npair": (1, 1, 1.1, 2.1),
     "wide_npair": (3, 1, 2.55, 3.05),
-    "distances": (1, 2, 1.01, 3.5),
+    "distances": (1, 2, 1.01, 2.75),
     "rollout": (12, 0, 2.1, 0),  # one per layer and one more; the normalisers need a pass of their own
 }
 # Kernels on [B, C] or [B, K] values, whose time is latency.
