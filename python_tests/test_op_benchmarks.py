@@ -60,4 +60,4 @@ def test_the_summary_counts_the_fastest_baseline():
         return {"op": "anchor_nms", "forward": times, "floor": {"forward": floor}, "peak_bytes": peaks}
 
     row = report.summary_table([record(4, 1), record(1, 1)]).splitlines()[-1]
-    assert row == "| `anchor_nms` | 2 | 2.0× | 2.0× | 1.0× | 50% | 2.0 | 3×: **missed** |"
+    assert row == "| `anchor_nms` | 2 | 2.0× | 2.00× | 1.00× | 50% | 2.0 | 3×: **missed** |"

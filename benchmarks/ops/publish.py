@@ -42,7 +42,7 @@ def draw(results: Record, path: Path) -> None:
     axes.grid(axis="x", alpha=0.3)
     axes.set_xlabel("Speed-up over the fastest PyTorch, forward + backward; a dot per shape")
     axes.set_title(f"{results['hardware']}, {results['threads']} threads")
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 

@@ -119,6 +119,6 @@ def summary_table(records: list[Record]) -> str:
         forward, step = (geometric_mean(speed_up(record, mode) for record in group) for mode in ("forward", None))
         worst, share = min(map(speed_up, group)), geometric_mean(map(floor_share, group))
         extra = max(0, *(ours - theirs for ours, theirs in map(memory, group)))
-        figures = f"{forward:.1f}× | {step:.1f}× | {worst:.1f}× | {share:.0%} | {extra:.1f}"
+        figures = f"{forward:.1f}× | {step:.2f}× | {worst:.2f}× | {share:.0%} | {extra:.1f}"
         lines.append(f"| `{op}` | {len(group)} | {figures} | {_verdict(op, group, step, share)} |")
     return "\n".join(lines)
