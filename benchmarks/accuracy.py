@@ -15,7 +15,7 @@ import jsonargparse
 
 import fgvc_fast
 from benchmarks.cub20 import build_subset
-from fgvc_fast.cli import keep_freed_memory
+from fgvc_fast.allocator import keep_freed_memory
 from fgvc_fast.engine.result import MODEL_FILE, RESULT_FILE
 from fgvc_fast.recipes import resolve
 

@@ -47,7 +47,7 @@ def test_arguments_override_the_file_which_overrides_the_recipe(tmp_path, capsys
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "one of {train,info}"),
+        ("", 'expected "command" to be one of'),
         ("train --model cs", "try cse"),
         ("train --epochs 0", "epochs must be at least 1, got 0"),
         ("train --epochs many", "many"),

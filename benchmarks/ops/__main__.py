@@ -12,7 +12,7 @@ import torch
 from benchmarks.ops import machine, report, sweep
 from benchmarks.ops.measure import measure, prepare
 from benchmarks.ops.problems import PROBLEMS
-from fgvc_fast.cli import keep_freed_memory
+from fgvc_fast.allocator import keep_freed_memory
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.engine.run import versions
 from fgvc_fast.engine.runtime import Runtime

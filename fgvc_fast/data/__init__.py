@@ -1,9 +1,10 @@
 """Data sets, from files on disk to batches of uint8 images."""
 
 from fgvc_fast.data.dataset import DataSet, Sample
-from fgvc_fast.data.images import ImageSet, read_image
+from fgvc_fast.data.decode import read_image
+from fgvc_fast.data.images import ImageSet, Request
 from fgvc_fast.data.readers import read_dataset
 from fgvc_fast.data.sampler import EpochSampler
 from fgvc_fast.data.transforms import Preprocessing
 
-__all__ = ["DataSet", "EpochSampler", "ImageSet", "Preprocessing", "Sample", "read_dataset", "read_image"]
+__all__ = ["DataSet", "EpochSampler", "ImageSet", "Preprocessing", "Request", "Sample", "read_dataset", "read_image"]

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from PIL import Image
 
+from fgvc_fast.data.decode import read_image
 from fgvc_fast.validation import InputError
 
 
@@ -17,6 +18,17 @@ class Sample(NamedTuple):
 
     source: Path | Callable[[], Image.Image]
     label: int
+
+    def picture(self) -> Image.Image:
+        """The upright RGB picture."""
+        return read_image(self.source) if isinstance(self.source, Path) else self.source()
+
+    def fingerprint(self) -> str | None:
+        """Text that changes whenever the picture may have, or None if that cannot be known without reading it."""
+        if not isinstance(self.source, Path):
+            return None
+        status = self.source.stat()
+        return f"{self.source.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def indices_by_class(labels: Iterable[int]) -> list[list[int]]:

@@ -1,11 +1,13 @@
-"""Decoding: from samples to the pictures that they show."""
+"""From samples to batches of model inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from PIL import Image, ImageOps
+import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm import tqdm
@@ -18,20 +20,19 @@ from fgvc_fast.validation import InputError
 MEMORY_BUDGET = 2**30  # bytes of resized images that one split may keep
 
 
-def read_image(path: str | Path) -> Image.Image:
-    """The upright 8-bit RGB picture that a viewer shows, with white behind any transparency."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read image {path}: {getattr(error, 'strerror', None) or error}") from None
-    if image.mode == "F":
-        raise InputError(f"cannot read image {path}: floating-point pixels have no defined white")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+class Request(NamedTuple):
+    """One batch to load.
+
+    Attributes:
+        indices: The samples.
+        first_draw: Numbers the batch's images within the run. An image's augmentation depends only on the seed and
+            its number, so a run can resume, or divide its batches among any number of ranks.
+        image_size: Side of the images, if not the model's. They show the same crop at another resolution.
+    """
+
+    indices: Sequence[int]
+    first_draw: int = 0
+    image_size: int | None = None
 
 
 class ImageSet(Dataset[tuple[Tensor, int]]):
@@ -42,8 +43,18 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     """
 
     def __init__(
-        self, samples: Sequence[Sample], preprocessing: Preprocessing, augment: Sequence[Augmentation] = ()
+        self,
+        samples: Sequence[Sample],
+        preprocessing: Preprocessing,
+        augment: Sequence[Augmentation] = (),
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        seed: int = 0,
+        workers: int = 0,
+        cache: Path | None = None,
     ) -> None:
+        self.device, self.dtype, self.seed = device, dtype, seed
         self.samples = samples
         self.preprocessing = preprocessing
         self.transform = preprocessing.transform(augment)
@@ -57,13 +68,22 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         image = self.kept[index] if index in self.kept else self._decode(index)
         return self.transform(image), self.samples[index].label
 
-    def __getstate__(self) -> dict[str, object]:
-        # Forked workers share the kept images. Spawned ones would each get a copy, so they read the files instead.
-        return self.__dict__ | {"kept": {}}
+    def batches(self, requests: Iterable[Request]) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Normalised channels-last images and their labels, on the device. Torch's random state is not used."""
+        normalize = self.preprocessing.normalizer().to(self.device)
+        for indices, first_draw, size in requests:
+            crops = []
+            for draw, index in enumerate(indices, first_draw):
+                with torch.random.fork_rng(devices=[]):
+                    torch.default_generator.manual_seed(hash((self.seed, draw)) % 2**32)
+                    crops.append(self[index][0])
+            images = normalize(torch.stack(crops).to(self.device))
+            if size:
+                images = F.interpolate(images, size, mode="bilinear", antialias=True)
+            yield images.to(self.dtype), torch.tensor([self.samples[i].label for i in indices], device=self.device)
 
     def _decode(self, index: int) -> Image.Image:
-        source = self.samples[index].source
-        return self.preprocessing.resize(read_image(source) if isinstance(source, Path) else source())
+        return self.preprocessing.resize(self.samples[index].picture())
 
     def _decode_all(self) -> None:
         capacity = MEMORY_BUDGET // (4 * self.preprocessing.resize_to**2)  # Pillow stores 4 bytes a pixel
