@@ -48,6 +48,7 @@ class TrainConfig:
         backbone: A timm name such as resnet50.tv_in1k. Without it, the paper's.
         pretrained: Start from the backbone's published weights.
         image_size: Side of the square that the model sees.
+        image_scales: Training passes through these shares of image_size in equal stretches, as in [0.5, 0.75, 1].
         resize_ratio: Images are resized to image_size times this, then cropped.
         keep_aspect: Resize the short side instead of both sides.
         augment: Random changes to training images. Without "crop", the crop is central.
@@ -70,6 +71,7 @@ class TrainConfig:
         precision: auto is bfloat16 where the hardware has it, else float32.
         compile: Compile the whole objective. Without it, only on a GPU.
         workers: Loader processes. Without it, up to 8 on a GPU and none on the CPU.
+        cache: Folder for the decoded images. Without it, one in your cache folder.
         log_every: Steps between reads of the losses, each of which waits for the device.
     """
 
@@ -78,11 +80,12 @@ class TrainConfig:
     data: Path | None = None
     out: Path | None = None
     recipe: Literal["default", "paper"] = "default"
-    dataset: Literal["builtin", "cub", "cars", "dogs", "aircraft", "other"] | None = None
+    dataset: Literal["builtin", "cub", "cars", "dogs", "aircraft", "flowers", "other"] | None = None
 
     backbone: str | None = None
     pretrained: bool = True
     image_size: int = DEFAULT_IMAGE_SIZE
+    image_scales: tuple[float, ...] = (1.0,)
     resize_ratio: float = 1.34
     keep_aspect: bool = False
     augment: tuple[Augmentation, ...] = ("crop", "flip")
@@ -107,6 +110,7 @@ class TrainConfig:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool | None = None
     workers: int | None = None
+    cache: Path | None = None
     log_every: int = 20
 
     def __post_init__(self) -> None:
@@ -119,7 +123,15 @@ class TrainConfig:
         check_range(0.01, 0.9, holdout=self.holdout)
         for share in self.decay_at:
             check_range(0, 1, decay_at=share)
-        if self.batch_size == 1 and self.image_size <= 64:
+        for scale in self.image_scales:
+            check_range(0.1, 1, image_scales=scale)
+        if not self.phases or not self.image_scales:
+            raise InputError("phases and image_scales must each hold at least one entry")
+        if self.batch_size == 1 and min(self.training_sizes) <= 64:
             raise InputError("BatchNorm cannot train on one image this small; raise batch_size or image_size")
-        if not self.phases:
-            raise InputError("phases must hold at least one phase")
+
+    @property
+    def training_sizes(self) -> list[int]:
+        """The side of the images at each of `image_scales`. Reduced sides are multiples of 16, from 32 up."""
+        reduced = {scale: max(16 * round(scale * self.image_size / 16), 32) for scale in self.image_scales if scale < 1}
+        return [min(reduced.get(scale, self.image_size), self.image_size) for scale in self.image_scales]

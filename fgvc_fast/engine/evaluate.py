@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler
 from tqdm import tqdm
 
-from fgvc_fast.data import ImageSet
+from fgvc_fast.data import ImageSet, Request
 from fgvc_fast.engine.runtime import Runtime, nvtx_range
 from fgvc_fast.models import Model
 
@@ -33,7 +33,7 @@ def evaluate(model: Model[Any], images: ImageSet, batch_size: int, runtime: Runt
     hits: dict[str, list[Tensor]] = {name: [] for name in procedures}
     finite = []
     order = BatchSampler(range(len(images)), batch_size, drop_last=False)
-    for batch, labels in tqdm(runtime.batches(images, order), "evaluating", len(order), leave=False, disable=None):
+    for batch, labels in tqdm(images.batches(map(Request, order)), "evaluating", len(order), leave=False, disable=None):
         for name, procedure in procedures.items():
             with nvtx_range("evaluate"), runtime.autocast():
                 logits = procedure(batch)

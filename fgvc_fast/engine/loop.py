@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.data import EpochSampler, ImageSet
+from fgvc_fast.data import EpochSampler, ImageSet, Request
 from fgvc_fast.engine.optim import create_optimizer, lr_factor, phase_steps
 from fgvc_fast.engine.progress import Progress
 from fgvc_fast.engine.runtime import Runtime, nvtx_range
@@ -47,7 +47,11 @@ def fit(
 ) -> list[dict[str, Any]]:
     """Train the objective's model through every phase, and return a record of each epoch."""
     objective.train()
-    batches = runtime.batches(images, sampler)
+    sizes = config.training_sizes
+    batches = images.batches(
+        Request(indices, step * config.batch_size, sizes[step * len(sizes) // len(sampler)])
+        for step, indices in enumerate(sampler)
+    )
     progress = Progress(config.epochs, sampler.steps_per_epoch, config.batch_size, config.log_every)
     with closing(batches), closing(progress):
         for phase, steps in zip(config.phases, phase_steps(config.phases, len(sampler)), strict=True):

@@ -4,6 +4,7 @@ import logging
 import platform
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import timm
@@ -37,6 +38,8 @@ def _create_model(config: TrainConfig, dataset: DataSet) -> Model[Any]:
         image_size=config.image_size,
         **config.options,
     )
+    for size in set(config.training_sizes) - {config.image_size}:
+        model.spec.backbone.probe(model, size)
     model.classes = dataset.classes
     resize_to = round(config.image_size * config.resize_ratio)
     model.preprocessing = replace(model.preprocessing, resize_to=resize_to, keep_aspect=config.keep_aspect)
@@ -78,8 +81,9 @@ def train(**settings: Any) -> Result:
             epochs=config.epochs,
             seed=config.seed,
         )
-        images = ImageSet(dataset.train, model.preprocessing, config.augment)
-        held_out = {split: ImageSet(samples, model.preprocessing) for split, samples in dataset.held_out.items()}
+        load = partial(ImageSet, device=runtime.device, workers=runtime.workers, cache=config.cache)
+        images = load(dataset.train, model.preprocessing, config.augment, dtype=runtime.dtype, seed=config.seed)
+        held_out = {split: load(samples, model.preprocessing) for split, samples in dataset.held_out.items()}
 
         weights = "pretrained" if config.pretrained else "from scratch"
         logger.info(

@@ -3,18 +3,15 @@
 import os
 import platform
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 import nvtx
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
 
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.data import ImageSet
 from fgvc_fast.validation import InputError
 
 MAX_DEFAULT_WORKERS = 8
@@ -65,6 +62,11 @@ class Runtime:
             workers=default_workers if config.workers is None else config.workers,
         )
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """What convolutions and matrix products compute in."""
+        return torch.bfloat16 if self.bfloat16 else torch.float32
+
     def autocast(self) -> torch.autocast:
         """The context in which forward passes run."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
@@ -81,13 +83,6 @@ class Runtime:
                 yield
         finally:
             torch.backends.cudnn.benchmark = previous
-
-    def batches(self, images: ImageSet, order: Iterable[list[int]]) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Normalised images and their labels on the device. Pixels cross the bus as uint8, without a wait."""
-        pinned = self.device.type == "cuda"
-        normalize = images.preprocessing.normalizer().to(self.device)
-        for pixels, labels in DataLoader(images, batch_sampler=order, num_workers=self.workers, pin_memory=pinned):
-            yield normalize(pixels.to(self.device, non_blocking=pinned)), labels.to(self.device, non_blocking=pinned)
 
     def describe(self) -> dict[str, str | int | bool]:
         """What a result file records about the hardware and its use."""

@@ -11,6 +11,7 @@ import timm
 
 from fgvc_fast import __version__
 from fgvc_fast.data import Preprocessing
+from fgvc_fast.files import atomic_write
 from fgvc_fast.models.base import Model
 from fgvc_fast.models.registry import create_model
 from fgvc_fast.validation import InputError, build_settings
@@ -40,12 +41,8 @@ def save(model: Model[Any], path: str | Path) -> None:
     }
     state = model.state_dict()
     weights = {name: state[name].contiguous() for name in _stored_names(model).values()}
-    partial = Path(f"{path}.partial")
-    try:
+    with atomic_write(path) as partial:
         partial.write_bytes(safetensors.torch.save(weights, {HEADER_KEY: json.dumps(header, default=str)}))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load(path: str | Path) -> Model[Any]:

@@ -4,7 +4,7 @@ A recipe is a YAML list of rules, applied in order. A rule's `set` holds fields 
 fact under `when` matches one of its shell patterns. The facts are:
 
     model      the model's name
-    dataset    builtin, cub, cars, dogs, aircraft or other
+    dataset    builtin, cub, cars, dogs, aircraft, flowers or other
     backbone   the backbone named so far, by the user or an earlier rule, or "unset"
     weights    the full timm name of the pretrained weights, or "none" when training from scratch
 """

@@ -10,6 +10,7 @@ import fgvc_fast
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import builtin, read_image
 from fgvc_fast.engine.result import run_folder
+from fgvc_fast.models import Objective
 from fgvc_fast.validation import InputError
 
 
@@ -97,6 +98,15 @@ def test_test_labels_do_not_affect_the_model(train, birds, tmp_path):
     for file in shuffled.glob("test/species 0/*"):
         file.rename(shuffled / "test" / "species 1" / file.name)
     assert_close(weights(train(data=shuffled, epochs=2)), weights(train(epochs=2)), rtol=0, atol=0)
+
+
+def test_image_scales_divide_the_run_into_equal_stretches(train, monkeypatch):
+    sizes, forward = [], Objective.forward
+    monkeypatch.setattr(Objective, "forward", lambda self, x, y: sizes.append(x.shape[2:]) or forward(self, x, y))
+    train(epochs=2, image_scales=[0.5, 0.7, 1])
+    assert sizes == [(32, 32)] * 2 + [(48, 48)] * 2 + [(64, 64)] * 2
+    with pytest.raises(InputError, match="fails on 32-pixel images"):
+        train(backbone="vit_tiny_patch16_224", image_scales=[0.5, 1])
 
 
 def test_loader_processes(train):
