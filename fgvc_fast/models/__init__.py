@@ -16,10 +16,13 @@ from fgvc_fast.models import (  # noqa: F401
     trs_deit,
 )
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
+from fgvc_fast.models.evidence import Branches, Evidence
 from fgvc_fast.models.registry import create_model, list_models, model_class, register
 from fgvc_fast.models.saved import load, save
 
 __all__ = [
+    "Branches",
+    "Evidence",
     "Model",
     "Objective",
     "Options",

@@ -80,7 +80,7 @@ class BARAN(MCModel[BARANOptions]):
             else mc_head(self.channels, spec.num_classes, options.pooling)
         )
 
-    def map_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         a, b = (project(stream(images)[0]) for stream, project in zip(self.backbone, self.projections, strict=True))
         fused = (a * b + ROOT_EPS).sqrt()
-        return fused, self.head(fused if self.pool is None else self.pool(a, b))
+        return fused, fused if self.pool is None else self.pool(a, b)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import Preprocessing
 from fgvc_fast.models.backbones import BackboneSpec, pretrained_config
+from fgvc_fast.models.evidence import Evidence, grad_cam
 from fgvc_fast.validation import check_range
 
 
@@ -53,12 +54,14 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 class Model(nn.Module, Generic[OptionsT]):
     """A deployable network: normalised images [B, 3, H, W] to logits [B, classes].
 
+    A method defines `features` and a `classifier` for them, or else its own `forward`.
     Whatever lies under `backbone` trains at the backbone's learning rate; the rest is the head.
     """
 
     default_backbone: ClassVar[str] = "resnet50.tv_in1k"
     options_type: ClassVar[type[Options]] = Options
     backbone: nn.Module
+    classifier: nn.Linear
 
     def __init__(self, spec: Spec, options: OptionsT) -> None:
         super().__init__()
@@ -69,6 +72,17 @@ class Model(nn.Module, Generic[OptionsT]):
         self.preprocessing = Preprocessing(
             size, round(size * TrainConfig.resize_ratio), TrainConfig.keep_aspect, weights.mean, weights.std
         )
+
+    def features(self, images: Tensor) -> Tensor:
+        """What the last linear layer sees, for retrieval: [B, D]. Several such layers' inputs are concatenated."""
+        raise NotImplementedError(f"{type(self).__name__} defines no `features`")
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.features(images))
+
+    def evidence(self, images: Tensor, targets: Tensor) -> Evidence:
+        """What in the images speaks for the classes `targets` [B], in eval mode. This one is Grad-CAM."""
+        return grad_cam(self, images, targets)
 
     def objective(self) -> "Objective[Any]":
         """A new module that computes this model's training loss."""

@@ -20,5 +20,5 @@ class BCNN(Model[Options]):
         self.pool = BilinearPool()
         self.classifier = nn.Linear(self.backbone.channels[0] ** 2, spec.num_classes)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.pool(self.backbone(images)[0]))
+    def features(self, images: Tensor) -> Tensor:
+        return self.pool(self.backbone(images)[0])

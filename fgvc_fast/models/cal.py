@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from fgvc_fast import ops
 from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
+from fgvc_fast.models.evidence import Evidence, enlarge
 from fgvc_fast.models.registry import register
 from fgvc_fast.nn import BilinearPool
 from fgvc_fast.validation import check_range
 
 FEATURE_SCALE = 100.0
 CENTRE_RATE = 0.05
+MAPS_SHOWN = 3
 TEST_CROPS = {2: ((0.1, 0.05),), 8: ((0.3, 0.1), (0.2, 0.1), (0.1, 0.05))}  # views: (threshold, margin) of each crop
 
 
@@ -88,8 +90,20 @@ class CAL(Model[CALOptions]):
         pooled = self.pool(attention, features.to(attention.dtype))
         return self.classifier(FEATURE_SCALE * pooled), pooled
 
+    def features(self, images: Tensor) -> Tensor:
+        return FEATURE_SCALE * self.classify(*self.attend(images))[1]
+
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(*self.attend(images))[0]
+
+    def evidence(self, images: Tensor, targets: Tensor) -> Evidence:
+        """The mean attention, which the test crops follow, and the maps that add most to the targets' logits."""
+        attention, features = self.attend(images)
+        terms = self.classify(attention, features)[1] * self.classifier.weight[targets]
+        shares = terms.unflatten(1, (attention.shape[1], -1)).sum(2)  # [B, M]
+        best = attention.take_along_dim(shares.argsort(dim=1, descending=True)[:, :MAPS_SHOWN, None, None], 1)
+        maps = {"mean attention": attention.mean(1)} | {f"attention {n}": m for n, m in enumerate(best.unbind(1), 1)}
+        return Evidence({name: enlarge(heat, images) for name, heat in maps.items()})
 
     def multi_view(self, images: Tensor, views: Literal[2, 8]) -> Tensor:
         """Mean logits of the image and its attention crops; eight views repeat that for the mirrored image."""

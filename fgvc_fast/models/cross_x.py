@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.models.backbones import ConvBackbone, ResidualBlock
 from fgvc_fast.models.base import Model, Objective, Spec, Step
+from fgvc_fast.models.evidence import Branches, Evidence, grad_cam
 from fgvc_fast.models.fusion import StageFusion, global_pool
 from fgvc_fast.models.registry import register
 from fgvc_fast.models.se import GateOptions
@@ -73,6 +74,7 @@ class CrossX(Model[CrossXOptions]):
         shallow, deep = self.backbone.channels
         self.gated = nn.ModuleList(GatedBlock(channels, options) for channels in (shallow, deep))
         self.fusions = nn.ModuleList(StageFusion(shallow, deep) for _ in range(options.branches) if options.fusion)
+        self.by_branch = Branches(options.branches)
         widths = [deep, shallow, shallow] if options.fusion else [deep, shallow]
         self.classifiers = nn.ModuleList(nn.Linear(options.branches * width, spec.num_classes) for width in widths)
 
@@ -92,10 +94,17 @@ class CrossX(Model[CrossXOptions]):
         if self.fusions:
             fused = [fuse(s, d) for fuse, s, d in zip(self.fusions, shallow.unbind(1), deep.unbind(1), strict=True)]
             pooled.append(torch.stack([global_pool(part, "avg") for part in fused], 1))
+        pooled = [self.by_branch(level) for level in pooled]
         return pooled, [classify(level.flatten(1)) for classify, level in zip(self.classifiers, pooled, strict=True)]
+
+    def features(self, images: Tensor) -> Tensor:
+        return torch.cat([level.flatten(1) for level in self.levels(images)[0]], 1)
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.stack(self.levels(images)[1]).sum(0)
+
+    def evidence(self, images: Tensor, targets: Tensor) -> Evidence:
+        return grad_cam(self, images, targets, [self.gated[-1]])
 
     def objective(self) -> "CrossXObjective":
         return CrossXObjective(self)

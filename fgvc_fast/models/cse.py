@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Spec
+from fgvc_fast.models.evidence import Branches
 from fgvc_fast.models.fusion import StageFusion, global_pool
 from fgvc_fast.models.registry import register
 from fgvc_fast.models.se import GateOptions
@@ -42,6 +43,7 @@ class CSE(Model[CSEOptions]):
         self.backbone = ConvBackbone(spec.backbone, options.stages)
         channels = self.backbone.channels
         self.branches = {"both": (0, 1), "main": (0,), "secondary": (1,)}[options.features]
+        self.by_branch = Branches([("main", "secondary")[branch] for branch in self.branches])
         self.pool: Pool = "max" if options.pooling == "max" else "avg"
         last_pool: Pool = "avg" if options.pooling == "avg" else "max"
         self.gates = nn.ModuleList(
@@ -67,12 +69,15 @@ class CSE(Model[CSEOptions]):
         shallow, deep = (gate.excite(x).unbind(1) for gate, x in zip(gates, stages, strict=True))
         return [(fuse, shallow[p], deep[p]) for fuse, p in zip(self.fusions, self.branches, strict=True)]
 
-    def forward(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
         stages = self.backbone(images)
         inputs = self._fusion_inputs(stages)
         if self.options.combine == "add":
             sums = [fuse(shallow, deep, with_inputs=True) for fuse, shallow, deep in inputs]
-            return self.classifier(global_pool(torch.stack(sums).sum(0), self.pool))
-        features = [gate(x)[:, self.branches[0] :].flatten(1) for gate, x in zip(self.gates, stages, strict=True)]
-        features += [global_pool(fuse(shallow, deep), self.pool) for fuse, shallow, deep in inputs]
-        return self.classifier(torch.cat(features, 1))
+            return global_pool(self.by_branch(torch.stack(sums, 1)).sum(1), self.pool)
+        levels = [gate(x)[:, self.branches[0] :] for gate, x in zip(self.gates, stages, strict=True)]
+        if inputs:
+            levels.append(
+                torch.stack([global_pool(fuse(shallow, deep), self.pool) for fuse, shallow, deep in inputs], 1)
+            )
+        return torch.cat([self.by_branch(level).flatten(1) for level in levels], 1)

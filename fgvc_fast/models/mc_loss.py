@@ -64,10 +64,20 @@ class MCModel(Model[MCOptionsT]):
     """A model that trains with MC-Loss on a map of `channels` channels."""
 
     channels: int
+    head: nn.Module
+
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The map [B, channels, H, W], and what `head` takes."""
+        raise NotImplementedError
 
     def map_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The map [B, channels, H, W] and the logits."""
-        raise NotImplementedError
+        """The map and the logits."""
+        feature_map, x = self.encode(images)
+        return feature_map, self.head(x)
+
+    def features(self, images: Tensor) -> Tensor:
+        x = self.encode(images)[1]
+        return self.head[:-1](x) if isinstance(self.head, nn.Sequential) else x
 
     def forward(self, images: Tensor) -> Tensor:
         return self.map_and_logits(images)[1]
@@ -112,6 +122,6 @@ class MCNet(MCModel[MCOptions]):
         self.project = nn.Identity() if self.channels == width else projection(width, self.channels)
         self.head = mc_head(self.channels, spec.num_classes, options.pooling)
 
-    def map_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.project(self.backbone(images)[0])
-        return features, self.head(features)
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        feature_map = self.project(self.backbone(images)[0])
+        return feature_map, feature_map

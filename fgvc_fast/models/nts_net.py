@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fgvc_fast import ops
 from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
+from fgvc_fast.models.evidence import Evidence
 from fgvc_fast.models.registry import register
 from fgvc_fast.nn import ECA, AnchorGrid, RankingLoss
 from fgvc_fast.validation import check_range
@@ -127,13 +128,18 @@ class NTSNet(Model[NTSOptions]):
         (features,) = self.crop_backbone(crops.flatten(0, 1).contiguous(memory_format=torch.channels_last))
         return self.dropout(features.mean((2, 3))).unflatten(0, crops.shape[:2]) * proposals.valid[..., None]
 
-    def classify(self, image: Tensor, regions: Tensor) -> Tensor:
-        """Logits from the best regions' features and the image's."""
-        return self.classifier(torch.cat([regions[:, : self.options.parts].flatten(1), image], 1))
+    def join(self, image: Tensor, regions: Tensor) -> Tensor:
+        """The best regions' features, then the image's."""
+        return torch.cat([regions[:, : self.options.parts].flatten(1), image], 1)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
         image, proposals = self.propose(images, self.options.parts)
-        return self.classify(image, self.describe(images, proposals))
+        return self.join(image, self.describe(images, proposals))
+
+    def evidence(self, images: Tensor, targets: Tensor) -> Evidence:
+        _, proposals = self.propose(images, self.options.parts)
+        parts = (proposals.boxes * proposals.valid[..., None]).split(1, 1)
+        return Evidence(boxes={f"part {rank}": box for rank, box in enumerate(parts, 1)})
 
     def regions(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The boxes [B, parts, 4] that a prediction uses, and all boxes [A, 4] that it could have used."""
@@ -162,7 +168,7 @@ class NTSObjective(Objective[NTSNet]):
         model = self.model
         image, proposals = model.propose(images, model.options.proposals)
         regions = model.describe(images, proposals)
-        logits = model.classify(image, regions)
+        logits = model.classifier(model.join(image, regions))
 
         region_logits = model.part_classifier(regions).float().mT  # [B, classes, M]
         region_targets = targets[:, None].expand_as(proposals.valid)

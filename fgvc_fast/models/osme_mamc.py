@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Spec, Step
+from fgvc_fast.models.evidence import Branches
 from fgvc_fast.models.registry import register
 from fgvc_fast.models.se import GateOptions
 from fgvc_fast.nn import MultiExcitation, NPairLoss
@@ -47,6 +48,7 @@ class OSME(Model[OSMEOptions]):
         self.embeddings = nn.ModuleList(
             nn.Linear(channels * self.grid**2, options.width) for _ in range(options.branches)
         )
+        self.by_branch = Branches(options.branches)
         self.classifier = nn.Linear(options.width, spec.num_classes)
 
     def embed(self, images: Tensor) -> Tensor:
@@ -56,8 +58,8 @@ class OSME(Model[OSMEOptions]):
             branches = [F.adaptive_avg_pool2d(branch, self.grid).flatten(1) for branch in branches]
         return torch.stack([embed(branch) for embed, branch in zip(self.embeddings, branches, strict=True)], 1)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.embed(images).sum(1))
+    def features(self, images: Tensor) -> Tensor:
+        return self.by_branch(self.embed(images)).sum(1)
 
     def objective(self) -> Objective["OSME"]:
         return MAMCObjective(self) if self.options.mamc_weight else Objective(self)

@@ -17,5 +17,5 @@ class Plain(Model[Options]):
         self.backbone = spec.backbone.create(img_size=spec.backbone.image_size if needs_size else None)
         self.classifier = nn.Linear(spec.backbone.probe(self.backbone).shape[1], spec.num_classes)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.backbone(images))
+    def features(self, images: Tensor) -> Tensor:
+        return self.backbone(images)

@@ -35,5 +35,5 @@ class SE(Model[GateOptions]):
         self.gate = MultiExcitation(channels, 1, reduction=options.reduction, pool="avg")
         self.classifier = nn.Linear(channels, spec.num_classes)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.gate(self.backbone(images)[0]).flatten(1))
+    def features(self, images: Tensor) -> Tensor:
+        return self.gate(self.backbone(images)[0]).flatten(1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
+from fgvc_fast.models.evidence import Evidence
 from fgvc_fast.models.registry import register
 from fgvc_fast.models.transformer import SelectiveTransformer
 from fgvc_fast.nn import ContrastiveLoss
@@ -56,8 +57,11 @@ class TransFG(Model[TransFGOptions]):
         )
         self.classifier = nn.Linear(self.backbone.width, spec.num_classes)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.backbone(images)[:, 0])
+    def features(self, images: Tensor) -> Tensor:
+        return self.backbone(images)[:, 0]
+
+    def evidence(self, images: Tensor, targets: Tensor) -> Evidence:
+        return self.backbone.evidence(images)
 
     def regions(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The boxes [B, heads, 4] that a prediction uses, and all boxes [N, 4] that it could have used."""
@@ -75,7 +79,7 @@ class TransFGObjective(Objective[TransFG]):
         self.contrastive = ContrastiveLoss(model.options.margin)
 
     def forward(self, images: Tensor, targets: Tensor) -> Step:
-        token = self.model.backbone(images)[:, 0]
+        token = self.model.features(images)
         logits = self.model.classifier(token)
         contrastive = self.model.options.contrastive_weight * self.contrastive(token, targets)
         return Step.of(logits, cross_entropy=self.cross_entropy(logits, targets), contrastive=contrastive)

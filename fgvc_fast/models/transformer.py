@@ -10,7 +10,9 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
+from fgvc_fast import ops
 from fgvc_fast.models.backbones import BackboneSpec
+from fgvc_fast.models.evidence import Evidence, spread_patches
 from fgvc_fast.nn import PatchSelection
 
 
@@ -69,6 +71,7 @@ class SelectiveTransformer(nn.Module):
             raise spec.unsuitable("it needs a plain ViT or DeiT with a class token")
         self.width: int = vit.embed_dim
         self.outputs = 2 if distilled else 1
+        self.residual = residual
         self.bicubic = bicubic
         self.patch_size: int = vit.patch_embed.patch_size[0]
         self.stride = max(round(self.patch_size * stride), 1)
@@ -98,8 +101,8 @@ class SelectiveTransformer(nn.Module):
         mode = "bicubic" if self.bicubic else "bilinear"
         return F.interpolate(positions, grid, mode=mode, align_corners=not self.bicubic)
 
-    def _encode(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens before the last block, and the patches [B, heads] selected for it."""
+    def _encode(self, images: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The tokens before the last block, and the earlier blocks' queries and keys."""
         patches = self.patch_embed(images)
         positions = self._resize(self.positions, patches.shape[2:])
         patches = self.patch_norm(patches.flatten(2).mT) + positions.flatten(2).mT
@@ -109,21 +112,37 @@ class SelectiveTransformer(nn.Module):
             x, q, k = _run_block(block, x)
             queries.append(q)
             keys.append(k)
-        return x, None if self.selection is None else self.selection(queries, keys)
+        return x, queries, keys
 
     def forward(self, images: Tensor) -> Tensor:
-        x, selected = self._encode(images)
-        if selected is not None:
+        x, queries, keys = self._encode(images)
+        if self.selection is not None:
             count = self.prefix.shape[1]
-            x = torch.cat([x[:, :count], x.take_along_dim(selected[..., None] + count, 1)], 1)
+            x = torch.cat([x[:, :count], x.take_along_dim(self.selection(queries, keys)[..., None] + count, 1)], 1)
         return self.norm(self.blocks[-1](x)[:, : self.outputs])
 
-    def regions(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The boxes [B, M, 4] of the patches that the last block sees, and those of all patches [N, 4]."""
+    def _patch_boxes(self, images: Tensor) -> Tensor:
+        """[rows, columns, 4]."""
         axes = [
             torch.arange(0, side - self.patch_size + 1, self.stride, device=images.device) for side in images.shape[2:]
         ]
-        corners = torch.cartesian_prod(*axes).flip(1)  # x, y in row-major order
-        boxes = torch.cat([corners, corners + self.patch_size], 1)
-        selected = self._encode(images)[1]
-        return boxes.expand(len(images), -1, -1) if selected is None else boxes[selected], boxes
+        y, x = torch.meshgrid(axes, indexing="ij")
+        return torch.stack([x, y, x + self.patch_size, y + self.patch_size], 2)
+
+    def regions(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The boxes [B, M, 4] of the patches that the last block sees, and those of all patches [N, 4]."""
+        boxes = self._patch_boxes(images).flatten(0, 1)
+        if self.selection is None:
+            return boxes.expand(len(images), -1, -1), boxes
+        return boxes[self.selection(*self._encode(images)[1:])], boxes
+
+    def evidence(self, images: Tensor) -> Evidence:
+        """The heads' mean rollout up to the last block, and the patches selected for that block."""
+        _, queries, keys = self._encode(images)
+        boxes = self._patch_boxes(images)
+        rollout = ops.attention_rollout(queries, keys, rows=tuple(range(self.outputs)), residual=self.residual)
+        patches = rollout[..., self.prefix.shape[1] :].mean(1).unflatten(1, boxes.shape[:2])
+        maps = {"rollout": spread_patches(patches, self.patch_size, self.stride, images)}
+        if self.selection is None:
+            return Evidence(maps)
+        return Evidence(maps, {"selected patches": boxes.flatten(0, 1)[self.selection(queries, keys)]})

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fgvc_fast.models.base import Model, Objective, Spec, Step
+from fgvc_fast.models.evidence import Evidence
 from fgvc_fast.models.registry import register
 from fgvc_fast.models.saved import load
 from fgvc_fast.models.transfg import SelectionOptions
@@ -58,9 +59,15 @@ class TRSDeiT(Model[TRSOptions]):
         token, distillation_token = self.backbone(images).unbind(1)
         return token, self.classifier(token), self.distillation_classifier(distillation_token)
 
+    def features(self, images: Tensor) -> Tensor:
+        return self.backbone(images).flatten(1)
+
     def forward(self, images: Tensor) -> Tensor:
         _, class_logits, distillation_logits = self.heads(images)
         return (class_logits + distillation_logits) / 2
+
+    def evidence(self, images: Tensor, targets: Tensor) -> Evidence:
+        return self.backbone.evidence(images)
 
     def regions(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The boxes [B, heads, 4] that a prediction uses, and all boxes [N, 4] that it could have used."""
