@@ -1,6 +1,6 @@
 """The contract between a method and the trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -35,17 +35,25 @@ class Options:
 
 
 class Step(NamedTuple):
-    """One pass of an objective: the loss, its named and weighted terms (detached), and logits [B, classes]."""
+    """One pass of an objective.
+
+    Attributes:
+        loss: The sum of the terms.
+        losses: The named and weighted terms, detached.
+        logits: [B, classes].
+        observed: What `Objective.observe` returned, if the objective has running state.
+    """
 
     loss: Tensor
     losses: dict[str, Tensor]
     logits: Tensor
+    observed: tuple[Tensor, ...] = ()
 
     @classmethod
-    def of(cls, logits: Tensor, **terms: Tensor) -> Self:
+    def of(cls, logits: Tensor, observed: tuple[Tensor, ...] = (), **terms: Tensor) -> Self:
         """The step whose loss is the sum of `terms`."""
         loss = torch.stack(list(terms.values())).sum()
-        return cls(loss, {name: term.detach() for name, term in terms.items()}, logits)
+        return cls(loss, {name: term.detach() for name, term in terms.items()}, logits, observed)
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -102,6 +110,8 @@ class Objective(nn.Module, Generic[ModelT]):
     Attributes:
         images_per_class: How many images of each of its classes a batch must hold, if that matters.
         notes: What the user should know about this objective. The trainer shows and records them.
+        updates_itself: Whether a training pass updates the running state, such as class centres. The trainer turns
+            this off, and calls `update_state` once a step with what every pass on every rank observed.
     """
 
     def __init__(self, model: ModelT) -> None:
@@ -110,6 +120,17 @@ class Objective(nn.Module, Generic[ModelT]):
         self.training = model.training
         self.images_per_class: int | None = None
         self.notes: list[str] = []
+        self.updates_itself = True
+
+    def update_state(self, observed: Sequence[Tensor]) -> None:
+        """Fold what was observed of a batch into the running state. This objective has none."""
+
+    def observe(self, *rows: Tensor) -> tuple[Tensor, ...]:
+        """Offer tensors with a row per image to `update_state`. A pass returns the result in its `Step`."""
+        rows = tuple(tensor.detach() for tensor in rows)
+        if self.training and self.updates_itself:
+            self.update_state(rows)
+        return rows
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
         """Cross-entropy in float32, with the model's label smoothing."""
