@@ -1,6 +1,6 @@
 """Counterfactual attention learning: attention must beat random attention (Rao et al., 2021)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -151,20 +151,20 @@ class CALObjective(Objective[CAL]):
         dropped = attended_pixels(drop_map, 0.2 + 0.3 * drop_chance, images.shape[2:])
         return torch.cat([crops, images * ~dropped])
 
-    def _centre_loss(self, pooled: Tensor, targets: Tensor) -> Tensor:
-        offsets = pooled.float() - F.normalize(self.centres[targets], dim=1)
-        if self.training:
-            repeats = (targets[:, None] == targets).sum(1, keepdim=True)  # images of one class average their updates
-            self.centres.index_add_(0, targets, CENTRE_RATE * offsets.detach() / repeats)
-        return offsets.square().sum() / len(targets)
+    def update_state(self, observed: Sequence[Tensor]) -> None:
+        offsets, targets = observed
+        repeats = (targets[:, None] == targets).sum(1, keepdim=True)  # images of one class average their updates
+        self.centres.index_add_(0, targets, CENTRE_RATE * offsets / repeats)
 
     def forward(self, images: Tensor, targets: Tensor) -> Step:
         logits, effect, pooled, attention = self._pass(images)
         augmented_logits, augmented_effect, _, _ = self._pass(self._crop_and_drop(images, attention))
+        offsets = pooled.float() - F.normalize(self.centres[targets], dim=1)
         return Step.of(
             logits,
+            self.observe(offsets, targets),
             image=self.cross_entropy(logits, targets) / 3,
             augmented=self.cross_entropy(augmented_logits, targets.repeat(2)) * 2 / 3,
             effect=self.cross_entropy(torch.cat([effect, augmented_effect]), targets.repeat(3)),
-            centre=self._centre_loss(pooled, targets),
+            centre=offsets.square().sum() / len(targets),
         )
