@@ -11,6 +11,7 @@ DEFAULT_IMAGE_SIZE = 448
 Augmentation = Literal[
     "crop", "flip", "vertical_flip", "affine", "blur", "noise", "colour", "sharpness", "auto_augment"
 ]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class TrainConfig:
         augment: Random changes to training images. Without "crop", the crop is central.
         holdout: Share of each class's training images to score on, in place of the data's own held-out splits.
         epochs: Passes over the training images, all phases together.
-        batch_size: Images in a step.
+        batch_size: Images in a step, over all ranks together.
+        accumulate: Each rank takes its part of a step in this many passes, which needs less memory.
         optimizer: SGD has momentum 0.9.
         lr: Peak learning rate of the backbone.
         head_lr: Peak learning rate of the layers after the backbone. Without it, the recipe's, or else lr.
@@ -68,8 +70,9 @@ class TrainConfig:
         phases: Stretches of training, as in [{share: 1, freeze_backbone: true}, {share: 2}].
         seed: Seeds the new weights, the order of images and the augmentation.
         device: Such as cpu or cuda:1. Without it, a GPU if there is one.
-        precision: auto is bfloat16 where the hardware has it, else float32.
+        precision: auto is bfloat16 where the hardware has it, float16 on older GPUs with tensor cores, else float32.
         compile: Compile the whole objective. Without it, only on a GPU.
+        cuda_graphs: On a GPU, replay the compiled passes as CUDA graphs.
         workers: Loader processes. Without it, up to 8 on a GPU and none on the CPU.
         cache: Folder for the decoded images. Without it, one in your cache folder.
         log_every: Steps between reads of the losses, each of which waits for the device.
@@ -93,6 +96,7 @@ class TrainConfig:
 
     epochs: int = 15
     batch_size: int = 16
+    accumulate: int = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
     lr: float = 1e-4
     head_lr: float | None = None
@@ -107,14 +111,15 @@ class TrainConfig:
 
     seed: int = 0
     device: str | None = None
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Precision = "auto"
     compile: bool | None = None
+    cuda_graphs: bool = True
     workers: int | None = None
     cache: Path | None = None
     log_every: int = 20
 
     def __post_init__(self) -> None:
-        check_range(1, epochs=self.epochs, batch_size=self.batch_size, log_every=self.log_every)
+        check_range(1, epochs=self.epochs, batch_size=self.batch_size, accumulate=self.accumulate, log_every=self.log_every)
         check_range(1, 4, resize_ratio=self.resize_ratio)
         check_range(0, lr=self.lr, head_lr=self.head_lr, weight_decay=self.weight_decay, workers=self.workers)
         check_range(0, 2**32 - 1, seed=self.seed)

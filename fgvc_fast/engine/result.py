@@ -12,8 +12,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.engine.evaluate import STANDARD, Score
-from fgvc_fast.validation import InputError
+from fgvc_fast.engine.scoring import STANDARD, Score
+from fgvc_fast.validation import InputError, build_settings
 
 CONFIG_FILE, MODEL_FILE, RESULT_FILE = "config.yaml", "model.safetensors", "result.json"
 FORMAT_VERSION = 1
@@ -62,6 +62,13 @@ def write_config(config: TrainConfig, folder: Path) -> None:
     """Write the settings that repeat a run, into a new folder and from any working folder."""
     settings = json.loads(json.dumps(asdict(config) | {"out": None}, default=_absolute))
     (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
+
+
+def read_config(folder: Path) -> TrainConfig | None:
+    """The settings of the finished run in `folder`, if there is one."""
+    if not (folder / RESULT_FILE).is_file():
+        return None
+    return build_settings(TrainConfig, json.loads((folder / RESULT_FILE).read_bytes())["config"], "setting")
 
 
 @contextmanager

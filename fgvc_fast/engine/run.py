@@ -13,10 +13,10 @@ import torch
 from fgvc_fast import __version__, ops, recipes
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import DataSet, EpochSampler, ImageSet, read_dataset
-from fgvc_fast.engine.evaluate import evaluate
 from fgvc_fast.engine.loop import fit
 from fgvc_fast.engine.result import MODEL_FILE, Result, run_folder, write_config
 from fgvc_fast.engine.runtime import Runtime
+from fgvc_fast.engine.scoring import judge, procedures_of
 from fgvc_fast.models import Model, create_model, save
 from fgvc_fast.validation import build_settings
 
@@ -97,7 +97,10 @@ def train(**settings: Any) -> Result:
         history = fit(objective, images, sampler, config, runtime)
         save(model, folder / MODEL_FILE)
         write_config(config, folder)
-        scores = {split: evaluate(model, held_out[split], config.batch_size, runtime) for split in held_out}
+        scores = {}
+        for split, images in held_out.items():
+            verdicts = judge(procedures_of(model.eval()), images, config.batch_size, runtime)
+            scores[split] = {name: found.score() for name, found in verdicts.items()}
 
     backends = {op: by_device.get(runtime.device.type) for op, by_device in ops.describe_backends().items()}
     result = Result(

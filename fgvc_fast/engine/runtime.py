@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,9 +12,11 @@ import nvtx
 import torch
 
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.validation import InputError
+from fgvc_fast.devices import open_device
+from fgvc_fast.engine.ranks import launched_by_torchrun
 
 MAX_DEFAULT_WORKERS = 8
+ALLOCATION_FAILURES = ("out of memory", "can't allocate memory")  # in the words of the GPUs' and the CPU's allocators
 
 
 def nvtx_range(name: str) -> AbstractContextManager[object]:
@@ -22,67 +24,86 @@ def nvtx_range(name: str) -> AbstractContextManager[object]:
     return nvtx.annotate(name, domain="fgvc_fast")
 
 
-def _open_device(name: str | None) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        probe.item()  # fails on a device that cannot compute
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None
-    return probe.device
+def _device_of_rank(name: str | None) -> torch.device:
+    """Under `torchrun`, each rank takes its own GPU."""
+    if launched_by_torchrun() and name in (None, "cuda") and torch.cuda.is_available():
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    return open_device(name)
 
 
-def _has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """A 16-bit type if the hardware multiplies one itself. Emulated, they are slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        capability = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if capability >= (8, 0) else torch.float16 if capability >= (7, 0) else torch.float32
     capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    has_bfloat16 = device.type == "cpu" and (capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Turn a failed allocation into a `MemoryError` that gives `advice`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error) for w in ALLOCATION_FAILURES):
+            raise MemoryError(f"out of memory; {advice}") from error
+        raise
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """Where and how a run computes."""
+    """Where and how a run computes. `dtype` is that of convolutions and matrix products."""
 
     device: torch.device
-    bfloat16: bool
+    dtype: torch.dtype
     compile: bool
+    cuda_graphs: bool
     workers: int
 
     @classmethod
     def choose(cls, config: TrainConfig) -> Self:
         """Settle what the configuration leaves to the hardware."""
-        device = _open_device(config.device)
+        device = _device_of_rank(config.device)
         on_gpu = device.type == "cuda"
+        compile = on_gpu if config.compile is None else config.compile
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        default_workers = min(cores - 1, MAX_DEFAULT_WORKERS) if device.type != "cpu" else 0
+        spare_cores = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, 0)
+        default_workers = min(spare_cores, MAX_DEFAULT_WORKERS) if device.type != "cpu" else 0
         return cls(
             device,
-            bfloat16=_has_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16",
-            compile=on_gpu if config.compile is None else config.compile,
+            dtype=_fastest_dtype(device) if config.precision == "auto" else getattr(torch, config.precision),
+            compile=compile,
+            cuda_graphs=on_gpu and compile and config.cuda_graphs,
             workers=default_workers if config.workers is None else config.workers,
         )
 
     @property
-    def dtype(self) -> torch.dtype:
-        """What convolutions and matrix products compute in."""
-        return torch.bfloat16 if self.bfloat16 else torch.float32
+    def divergence_advice(self) -> str:
+        """What to change when values stop being finite."""
+        return "try a lower lr and head_lr" + (", or precision float32" if self.dtype == torch.float16 else "")
 
     def autocast(self) -> torch.autocast:
         """The context in which forward passes run."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+        reduced = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
+
+    def seed(self, value: int) -> None:
+        """Seed this device and the host. `torch.manual_seed` visits every kind of device, too slowly for each step."""
+        torch.default_generator.manual_seed(value)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(value)
 
     @contextmanager
     def activate(self) -> Iterator[None]:
         """On a GPU, make it the current one and let cuDNN time its algorithms, which pays as shapes never change."""
-        if self.device.type != "cuda":
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = True
             yield
-            return
-        previous, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-        try:
-            with torch.cuda.device(self.device):
-                yield
-        finally:
-            torch.backends.cudnn.benchmark = previous
 
     def describe(self) -> dict[str, str | int | bool]:
         """What a result file records about the hardware and its use."""
@@ -91,7 +112,8 @@ class Runtime:
             "device": str(self.device),
             "hardware": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor,
             "threads": torch.get_num_threads(),
-            "precision": "bfloat16" if self.bfloat16 else "float32",
+            "precision": str(self.dtype).removeprefix("torch."),
             "compiled": self.compile,
+            "cuda_graphs": self.cuda_graphs,
             "workers": self.workers,
         }
