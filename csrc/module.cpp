@@ -36,7 +36,7 @@ void bind(py::module_& module, const char* name, void (*CpuKernels::*kernel)(Arg
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  py::detail::type_caster<Tensor>::find_dtypes();
+  py::detail::type_caster<DType>::find_dtypes();
 
 #define FGVC_BIND(name, parameters) bind(module, #name, &CpuKernels::name);
   FGVC_CPU_KERNELS(FGVC_BIND)

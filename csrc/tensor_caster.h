@@ -9,6 +9,34 @@
 #include "kernels/tensor.h"
 
 template <>
+struct pybind11::detail::type_caster<fgvc::DType> {
+  PYBIND11_TYPE_CASTER(fgvc::DType, const_name("torch.dtype"));
+
+  bool load(handle source, bool) {
+    value = to_dtype(source);
+    return true;
+  }
+
+  // torch's dtype objects, in the order of fgvc::DType. The module fills them in when it loads.
+  static inline handle dtypes[8];
+
+  static void find_dtypes() {
+    const module_ torch = module_::import("torch");
+    int index = 0;
+    for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int8", "int16", "int32", "int64"}) {
+      dtypes[index++] = object(torch.attr(name)).release();
+    }
+  }
+
+  static fgvc::DType to_dtype(handle dtype) {
+    for (int index = 0; index < int(std::size(dtypes)); ++index) {
+      if (dtype.is(dtypes[index])) return fgvc::DType(index);
+    }
+    throw type_error("no kernel takes " + std::string(str(dtype)));
+  }
+};
+
+template <>
 struct pybind11::detail::type_caster<fgvc::Tensor> {
   PYBIND11_TYPE_CASTER(fgvc::Tensor, const_name("torch.Tensor | None"));
 
@@ -26,27 +54,8 @@ struct pybind11::detail::type_caster<fgvc::Tensor> {
       value.sizes[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes.ptr(), axis));
       value.strides[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), axis));
     }
-    value.dtype = to_dtype(source.attr(dtype));
+    value.dtype = type_caster<fgvc::DType>::to_dtype(source.attr(dtype));
     value.data = value.numel() == 0 ? nullptr : PyLong_AsVoidPtr(source.attr(data_ptr)().ptr());
     return true;
-  }
-
-  // torch's dtype objects, in the order of fgvc::DType. The module fills them in when it loads.
-  static inline handle dtypes[8];
-
-  static void find_dtypes() {
-    const module_ torch = module_::import("torch");
-    int index = 0;
-    for (const char* name : {"float32", "bfloat16", "float16", "uint8", "int8", "int16", "int32", "int64"}) {
-      dtypes[index++] = object(torch.attr(name)).release();
-    }
-  }
-
- private:
-  static fgvc::DType to_dtype(const object& dtype) {
-    for (int index = 0; index < int(std::size(dtypes)); ++index) {
-      if (dtype.is(dtypes[index])) return fgvc::DType(index);
-    }
-    throw type_error("no kernel takes " + std::string(str(dtype)));
   }
 };

@@ -21,6 +21,8 @@ using Out = const Tensor&;
   KERNEL(bilinear_pool_forward, (In x, In y, float eps, Out out, Out squared_norms))                                  \
   KERNEL(bilinear_pool_backward,                                                                                      \
          (In grad, In x, In y, In out, In squared_norms, bool needs_x, bool needs_y, Out grad_x, Out grad_y))         \
+  KERNEL(crop_normalize_forward, (In pixels, In windows, int64_t size, const std::vector<float>& mean,                \
+                                  const std::vector<float>& scale, DType dtype, Out squares))                         \
   KERNEL(crop_regions_forward, (In images, In boxes, int64_t size, Out crops))                                        \
   KERNEL(crop_regions_backward,                                                                                       \
          (In grad, In boxes, int64_t height, int64_t width, bool channels_last, Out grad_images))                     \

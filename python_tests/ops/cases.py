@@ -88,6 +88,19 @@ def crop(shape, regions, size):
     return Case("crop_regions", f"{shape}-{regions}-{size}", make)
 
 
+def squares(batch, size, dtype=torch.float32):
+    def make():
+        widths = size + torch.randint(9, (batch,))
+        corners = torch.randint(size * size + 1, (batch,))
+        flips = torch.arange(batch) + 1
+        count = (corners + (size - 1) * widths + size).max()  # one square ends with the last pixel
+        windows = torch.stack([corners, widths, flips % 2, flips // 2 % 2], 1)
+        return torch.randint(256, (count, 3), dtype=torch.uint8), windows, size
+
+    options = {} if dtype is torch.uint8 else {"mean": (124, 116.5, 104), "std": (58, 57.1, 60)}
+    return Case("crop_normalize", f"{batch}x{size}-{dtype}", make, options | {"dtype": dtype})
+
+
 def rollout(layers, shape, **options):
     make = lambda: tuple([1.5 * randn(*shape) for _ in range(layers)] for _ in "qk")  # noqa: E731
     return Case("attention_rollout", f"{layers}x{shape}-{options}", make, options)
@@ -105,6 +118,7 @@ BASIC = [
     distances("euclidean", 21, 9, 18),
     npair((7, 2, 21)),
     crop((2, 3, 13, 17), 2, 9),
+    squares(4, 17),
     rollout(3, (2, 2, 19, 12), rows=(0, 1), residual=0.5),
 ]
 
@@ -135,11 +149,13 @@ FURTHER = [
     crop((1, 1, 70, 150), 2, 11),
     crop((1, 5, 6, 7), 2, 30),
     crop((1, 2, 8, 8), 3, 1),
+    *(squares(4, size) for size in (1, 4, 10)),
+    *(squares(4, 46, dtype) for dtype in (torch.bfloat16, torch.float16, torch.uint8)),
     rollout(1, (1, 1, 5, 3)),
     rollout(2, (1, 1, 70, 16), rows=(66, 3, 3)),
 ]
 
-NOT_DIFFERENTIABLE = ("anchor_nms", "attention_rollout")
+NOT_DIFFERENTIABLE = ("anchor_nms", "attention_rollout", "crop_normalize")
 
 
 def is_float(value):

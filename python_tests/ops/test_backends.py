@@ -88,6 +88,8 @@ LABELS, BOXES = torch.zeros(2, dtype=torch.int64), torch.zeros(4, 4)
         (lambda: ops.pairwise_distances(ROWS, metric="l1"), "got 'l1'"),
         (lambda: ops.npair_loss(torch.zeros(2, 9000, 1), LABELS), "16384, got 18000"),
         (lambda: ops.crop_regions(MAPS, torch.zeros(2, 1, 4), 3), "got torch.float32"),
+        (lambda: ops.crop_normalize(*cases.squares(1, 2).make(), std=(1, 0, 1)), r"and \(1, 0, 1\)"),
+        (lambda: ops.crop_normalize(*cases.squares(1, 2).make(), std=(2, 2, 2), dtype=torch.uint8), "got torch.uint8"),
         (lambda: ops.attention_rollout(TOKENS, TOKENS, rows=(3,)), "between 0 and 2, got 3"),
         (lambda: ops.attention_rollout(TOKENS, TOKENS * 2), "got 1 and 2"),
     ],
@@ -102,3 +104,11 @@ def test_offsets_beyond_32_bits(device):
     torch.use_deterministic_algorithms(False)
     x = torch.rand(2100, 1024, 1, 1, device=device).bfloat16()
     assert torch.equal(ops.bilinear_pool(x)[-1], ops.bilinear_pool(x[-1:])[0])
+
+
+def test_squares_beyond_32_bit_offsets(device):
+    torch.use_deterministic_algorithms(False)  # leaves the 4.5 GB untouched
+    pixels = torch.empty(1_500_000_000, 3, dtype=torch.uint8, device=device)
+    pixels[-4:] = torch.arange(12).view(4, 3)
+    square = ops.crop_normalize(pixels, torch.tensor([[len(pixels) - 4, 2, 0, 0]], device=device), 2)
+    assert square.movedim(1, 3).flatten().tolist() == list(range(12))

@@ -83,7 +83,7 @@ def test_dense_inputs_are_not_copied_and_keep_their_layout(case, channels_last, 
         assert torch.autograd.grad(tree_leaves(case(*arguments))[0].sum(), x)[0].stride() == x.stride()
 
 
-@pytest.mark.parametrize("case", [case for case in BASIC if case.op != "anchor_nms"], ids=str)
+@pytest.mark.parametrize("case", [case for case in BASIC if case.op not in ("anchor_nms", "crop_normalize")], ids=str)
 def test_nan_reaches_the_same_outputs_as_in_pytorch(case, kernel_device):
     arguments = case.arguments(kernel_device)
     first = tree_leaves(arguments)[0]
@@ -218,6 +218,8 @@ def test_an_empty_batch(case):
     batched = 2 if case.op in ("mutual_channel_loss", "npair_loss", "crop_regions", "attention_rollout") else 1
     batched += case.op == "bilinear_pool"
     empty = (*tree_map_only(torch.Tensor, lambda t: t[:0], arguments[:batched]), *arguments[batched:])
+    if case.op == "crop_normalize":
+        empty = (arguments[0], arguments[1][:0], arguments[2])
     for out, usual in zip(tree_leaves(case(*empty)), tree_leaves(case(*arguments)), strict=True):
         assert out.isnan() if usual.ndim == 0 else out.shape == (0, *usual.shape[1:])
 
@@ -247,6 +249,7 @@ LARGE = [
     cases.distances("cosine", 1024, 300, 500),
     cases.npair((128, 2, 1024)),
     cases.crop((3, 3, 224, 200), 6, 112),
+    cases.squares(5, 224),
     cases.rollout(3, (1, 3, 197, 64)),
 ]
 

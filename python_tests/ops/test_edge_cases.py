@@ -193,3 +193,21 @@ def test_euclidean_distances_can_be_masked_in_place(kernel_device):
 def test_counts_may_be_numpy_integers(kernel_device):
     x = torch.randn(1, 4, 2, 2, device=kernel_device)
     assert torch.equal(ops.cross_channel_max_pool(x, np.int64(2)), ops.cross_channel_max_pool(x, 2))
+
+
+def test_squares_are_flipped_slices_of_their_pictures(kernel_device):
+    wide, tall = (torch.randint(256, (*shape, 3), dtype=torch.uint8) for shape in ((7, 12), (9, 8)))
+    pixels = torch.cat([wide.flatten(0, 1), tall.flatten(0, 1)]).to(kernel_device)
+    windows = torch.tensor([[5, 12, 0, 0], [5, 12, 1, 0], [84 + 17, 8, 0, 1], [84 + 17, 8, 1, 1]], device=kernel_device)
+    expected = torch.stack([wide[:, 5:], wide[:, 5:].flip(1), tall[2:, 1:].flip(0), tall[2:, 1:].flip(0, 1)])
+    actual = ops.crop_normalize(pixels, windows, 7, mean=(1, 2, 3), std=(2, 4, 8))
+    assert actual.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(actual.cpu().movedim(1, 3), (expected - torch.tensor([1.0, 2, 3])) / torch.tensor([2, 4, 8]))
+
+
+@pytest.mark.parametrize("count", [16, 0])
+def test_squares_outside_the_pixels_are_zero(count, kernel_device):
+    places = [(-1, 4), (1, 4), (0, 5), (12, -4), (2**63 - 1, 4), (0, 2**63 // 3 + 1)]
+    windows = torch.tensor([[*place, 1, 0] for place in places], device=kernel_device)
+    pixels = torch.ones(count, 3, dtype=torch.uint8, device=kernel_device)
+    assert ops.crop_normalize(pixels, windows, 4, mean=(5, 5, 5)).count_nonzero() == 0

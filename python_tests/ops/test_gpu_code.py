@@ -32,6 +32,8 @@ BUDGETS = {
     "bcnn": (2, 3, 1.45, 3.6),
     "cal": (2, 4, 1.05, 2.2),
     "crops": (1, 1, 1.01, 1.01),
+    "squares": (1, 0, 1.9, 0),  # the whole uint8 pictures count as moved, but not as inputs
+    "raw_squares": (1, 0, 2.8, 0),
     "npair": (1, 1, 1.1, 2.1),
     "wide_npair": (3, 1, 2.55, 3.05),
     "distances": (1, 2, 1.01, 2.75),
@@ -51,7 +53,7 @@ PRODUCTS = SMALL - {"_reduce_losses"} | {"_take_roots", "_whole_loss", "_distanc
 VECTOR_LOADS = {"squeeze", "scale", "correlate", "_pool", "_pool_groups", "_spread_losses", "_normalise", "_project"}
 VECTOR_LOADS |= PRODUCTS | {"_product_gradient"}
 VECTOR_STORES = {"scale", "spread", "_route", "_spread_losses", "_take_roots", "_normalise", "_product_gradient"}
-VECTOR_STORES |= {"_crop", "_crop_backward"}
+VECTOR_STORES |= {"_crop", "_crop_backward", "_crop_normalize"}
 
 
 @pytest.fixture(scope="module")

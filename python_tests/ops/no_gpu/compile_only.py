@@ -120,6 +120,10 @@ def calls(batch):
         yield f"npair/{tag}", ops.npair_loss, (torch.empty(batch, 2, 1024, dtype=dtype), labels), {}
         qkv = [torch.empty(batch, 786, 3, 12, 64, dtype=dtype).permute(2, 0, 3, 1, 4) for _ in range(11)]
         yield f"rollout/{tag}", ops.attention_rollout, ([t[0] for t in qkv], [t[1] for t in qkv]), {"rows": (0, 1)}
+    pictures = torch.empty(batch * 600 * 600, 3, dtype=torch.uint8), torch.zeros(batch, 4, dtype=torch.int64), 448
+    yield "squares/bf16", ops.crop_normalize, pictures, {"dtype": torch.bfloat16}
+    yield "squares/fp32", ops.crop_normalize, pictures, {}
+    yield "raw_squares/uint8", ops.crop_normalize, pictures, {"dtype": torch.uint8}
     widest = [torch.empty(batch, 3, 197, 128) for _ in range(22)]
     yield "rollout/widest", ops.attention_rollout, (widest[:11], widest[11:]), {}
     yield "wide_npair/bf16", ops.npair_loss, (torch.empty(16 * batch, 2, 1024).bfloat16(), labels.repeat(16)), {}
