@@ -26,6 +26,16 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """No test, nor a process that one starts, uses the user's image cache or its limits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FGVC_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("FGVC_FAST_CACHE_GB", raising=False)
+        patch.delenv("FGVC_FAST_GPU_CACHE_GB", raising=False)
+        yield
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param

@@ -1,6 +1,6 @@
-"""Resizing, cropping, augmentation and normalisation."""
+"""Resizing, cropping and normalisation of one picture, as a saved model records them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,19 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
-from fgvc_fast.config import Augmentation
-
-# Applied in this order, to the uint8 crop.
-AUGMENTATIONS: dict[Augmentation, nn.Module] = {
-    "flip": v2.RandomHorizontalFlip(),
-    "vertical_flip": v2.RandomVerticalFlip(),
-    "affine": v2.RandomApply([v2.RandomAffine(15, (0.1, 0.1), (0.9, 1.1), None, v2.InterpolationMode.BILINEAR)]),
-    "auto_augment": v2.AutoAugment(),
-    "colour": v2.ColorJitter(brightness=0.126, saturation=0.5),
-    "sharpness": v2.RandomAdjustSharpness(2),
-    "blur": v2.RandomApply([v2.GaussianBlur(5)], p=0.2),
-    "noise": v2.RandomApply([v2.GaussianNoise(sigma=0.03)], p=0.2),
-}
+MAX_ASPECT = 16  # a 1×5,000 strip would otherwise grow to gigabytes
 
 
 @dataclass(frozen=True)
@@ -42,17 +30,23 @@ class Preprocessing:
     std: tuple[float, ...]
 
     def resize(self, image: Image.Image) -> Image.Image:
-        """Resize bilinearly, with antialiasing."""
-        return v2.functional.resize(image, [self.resize_to] * (1 if self.keep_aspect else 2))
+        """Resize bilinearly, with antialiasing. With `keep_aspect`, only the middle `MAX_ASPECT`:1 of a strip stays."""
+        short, long = sorted(image.size)
+        if not self.keep_aspect or long <= MAX_ASPECT * short:
+            return v2.functional.resize(image, [self.resize_to] * (1 if self.keep_aspect else 2))
+        whole = int(self.resize_to * long / short)
+        margin = (whole - MAX_ASPECT * self.resize_to) // 4 * 2  # even, so that the central crop rounds the same way
+        length, start = whole - 2 * margin, margin * long / whole
+        if image.width == long:
+            return image.resize((length, self.resize_to), Image.Resampling.BILINEAR, (start, 0, long - start, short))
+        return image.resize((self.resize_to, length), Image.Resampling.BILINEAR, (0, start, short, long - start))
 
-    def transform(self, augment: Sequence[Augmentation] = ()) -> Callable[[Image.Image], Tensor]:
-        """The step from a resized picture to a uint8 [3, size, size] crop."""
-        crop = v2.RandomCrop if "crop" in augment else v2.CenterCrop
-        changes = [change for name, change in AUGMENTATIONS.items() if name in augment]
-        return v2.Compose([crop(self.image_size), v2.PILToTensor(), *changes])
+    def transform(self) -> v2.Compose:
+        """The step from a resized picture to its uint8 [3, size, size] centre."""
+        return v2.Compose([v2.CenterCrop(self.image_size), v2.PILToTensor()])
 
     def normalizer(self) -> "Normalize":
-        """The last step, which runs on batches on the model's device."""
+        """The last step, as a module that takes batches."""
         return Normalize(self.mean, self.std)
 
     def __call__(self, image: Image.Image) -> Tensor:
