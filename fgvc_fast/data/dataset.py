@@ -1,9 +1,10 @@
 """What every reader returns."""
 
 import random
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,6 +12,8 @@ from PIL import Image
 
 from fgvc_fast.data.decode import read_image
 from fgvc_fast.validation import InputError
+
+SPLIT_NAMES = {"train": "train(ing|val)?", "validation": "val(id(ation)?)?|eval|dev", "test": "test(ing)?"}
 
 
 class Sample(NamedTuple):
@@ -31,6 +34,12 @@ class Sample(NamedTuple):
         return f"{self.source.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def split_of(name: str) -> str | None:
+    """The split that a name such as `train`, `ValSet` or `cars_test` stands for."""
+    patterns = {split: rf"(.*[_ -])?({names})(set|\d+|[_ -].*)?" for split, names in SPLIT_NAMES.items()}
+    return next((split for split, pattern in patterns.items() if re.fullmatch(pattern, name, re.I)), None)
+
+
 def indices_by_class(labels: Iterable[int]) -> list[list[int]]:
     """The positions of each label that occurs, in the order of the labels."""
     found = defaultdict(list)
@@ -41,19 +50,34 @@ def indices_by_class(labels: Iterable[int]) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class DataSet:
-    """Labelled images. `name` selects recipe rules; `held_out` maps "validation" and "test" to what is scored."""
+    """Labelled images.
+
+    Args:
+        name: builtin, cub, cars, dogs, aircraft, flowers or other. It selects recipe rules.
+        classes: The name of each label.
+        train: The training split, or all images of data that have no splits.
+        held_out: What is scored, under "validation" and "test".
+        notes: What a reader of the scores should know about the data.
+    """
 
     name: str
     classes: list[str]
     train: list[Sample]
     held_out: dict[str, list[Sample]]
+    notes: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        if len(self.classes) < 2:
-            raise InputError(f"training needs at least two classes, found {self.classes}")
-        trained = {sample.label for sample in self.train}
-        if empty := [name for label, name in enumerate(self.classes) if label not in trained]:
-            raise InputError(f"class {empty[0]!r} has no training images ({len(empty)} such classes)")
+    @classmethod
+    def of(
+        cls, name: str, classes: Iterable[str], splits: Mapping[str, list[Sample]], notes: Iterable[str] = ()
+    ) -> Self:
+        """Make one from samples by split name, of which any may be empty or absent."""
+        held_out = {split: splits[split] for split in ("validation", "test") if splits.get(split)}
+        return cls(name, list(classes), splits.get("train", []), held_out, list(notes))
+
+    @property
+    def splits(self) -> dict[str, list[Sample]]:
+        """Every split that has images, from training to test."""
+        return ({"train": self.train} if self.train else {}) | self.held_out
 
     def with_holdout(self, share: float) -> Self:
         """Score on `share` of each class's training images, and on nothing else.

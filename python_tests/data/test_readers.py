@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from fgvc_fast.data import builtin, read_dataset
+from fgvc_fast.data import builtin, list_dataset, read_dataset
 from fgvc_fast.validation import InputError
 
 CUB_LISTS = {
@@ -39,7 +39,7 @@ def write_cub(root, change=lambda text: text, **replaced):
     ],
 )
 def test_cubs_lists_decide_however_they_were_saved(tmp_path, change):
-    dataset = read_dataset(write_cub(touch(tmp_path, "images/a/one_rgb.jpg"), change))
+    dataset = list_dataset(write_cub(touch(tmp_path, "images/a/one_rgb.jpg"), change))
     assert dataset.classes == ["001.Black footed", "002.Laysan"]
     assert listed(dataset.train) == [("one.jpg", 0), ("three.jpg", 1)]
     assert listed(dataset.held_out["test"]) == [("two 2.jpg", 0), ("four.jpg", 1)]
@@ -68,7 +68,7 @@ def test_missing_cub_lists_are_named(tmp_path):
 
 
 def test_the_official_cub_split(data_dir):
-    dataset = read_dataset(data_dir / "annotations" / "cub")
+    dataset = list_dataset(data_dir / "annotations" / "cub")
     assert (len(dataset.classes), len(dataset.train), len(dataset.held_out["test"])) == (200, 5994, 5794)
 
 
@@ -111,7 +111,7 @@ def test_other_names_for_splits(tmp_path, train, other, split):
         (["fit/a/1.jpg", "fit/b/1.jpg", "check/a/1.jpg"], "could be splits or classes"),
         (["train/a/1.jpg", "train/b/1.jpg", "extra/a/1.jpg"], "cannot tell which split .*extra is"),
         (["cars_train/1.jpg", "cars_test/1.jpg"], "found no images in class folders"),
-        (["train/a/1.jpg", "train/b/1.jpg", "test/c/1.jpg"], "c is not a class of the training images"),
+        (["train/a/1.jpg", "train/b/1.jpg", "test/c/1.jpg"], "class 'c' has no training images, but is"),
     ],
 )
 def test_unusable_folders_are_explained(tmp_path, files, message):
