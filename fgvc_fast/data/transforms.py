@@ -31,15 +31,22 @@ class Preprocessing:
 
     def resize(self, image: Image.Image) -> Image.Image:
         """Resize bilinearly, with antialiasing. With `keep_aspect`, only the middle `MAX_ASPECT`:1 of a strip stays."""
-        short, long = sorted(image.size)
-        if not self.keep_aspect or long <= MAX_ASPECT * short:
-            return v2.functional.resize(image, [self.resize_to] * (1 if self.keep_aspect else 2))
-        whole = int(self.resize_to * long / short)
-        margin = (whole - MAX_ASPECT * self.resize_to) // 4 * 2  # even, so that the central crop rounds the same way
-        length, start = whole - 2 * margin, margin * long / whole
-        if image.width == long:
-            return image.resize((length, self.resize_to), Image.Resampling.BILINEAR, (start, 0, long - start, short))
-        return image.resize((self.resize_to, length), Image.Resampling.BILINEAR, (0, start, short, long - start))
+        width, height = self._scaled(image.size)
+        # Even, so that the central crop rounds the same way.
+        left, top = (max(side - MAX_ASPECT * self.resize_to, 0) // 4 * 2 for side in (width, height))
+        x, y = left * image.width / width, top * image.height / height
+        kept = (x, y, image.width - x, image.height - y)
+        return image.resize((width - 2 * left, height - 2 * top), Image.Resampling.BILINEAR, kept)
+
+    def window(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """x₀, y₀, x₁, y₁ of what the model sees of a picture of this width and height, in the picture's pixels."""
+        width, height = self._scaled(size)
+        left, top = (round((side - self.image_size) / 2) for side in (width, height))
+        x, y = size[0] / width, size[1] / height
+        return left * x, top * y, (left + self.image_size) * x, (top + self.image_size) * y
+
+    def _scaled(self, size: tuple[int, int]) -> list[int]:
+        return [self.resize_to * side // min(size) if self.keep_aspect else self.resize_to for side in size]
 
     def transform(self) -> v2.Compose:
         """The step from a resized picture to its uint8 [3, size, size] centre."""

@@ -78,8 +78,18 @@ def test_preprocessing_resizes_crops_the_centre_and_normalises():
     assert_close(PREPROCESSING(noise()), expected.permute(2, 0, 1))
 
 
-def test_keep_aspect_resizes_the_short_side():
-    assert RAW.resize(noise(160, 80)).size == (20, 10)
+@pytest.mark.parametrize("size", [(160, 80), (37, 91), (10, 10), (10, 13), (3, 48)])
+def test_the_resize_is_torchvisions(size):
+    assert RAW.resize(noise(*size)) == v2.Resize(10)(noise(*size))
+    assert PREPROCESSING.resize(noise(*size)) == v2.Resize((40, 40))(noise(*size))
+
+
+@pytest.mark.parametrize("size", [(53, 31), (10, 13), (7, 701)])
+@pytest.mark.parametrize("keep_aspect", [False, True])
+def test_the_window_is_what_the_model_sees(size, keep_aspect):
+    preprocessing, picture = replace(RAW, keep_aspect=keep_aspect), noise(*size)
+    seen = picture.resize((8, 8), Image.Resampling.BILINEAR, preprocessing.window(size))
+    assert_close(preprocessing(picture), v2.PILToTensor()(seen).float(), rtol=0, atol=1)
 
 
 @pytest.mark.parametrize("size", [(3, 500), (500, 3), (701, 7), (17, 1), (13, 302), (1, 5000)])
