@@ -5,15 +5,41 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fgvc_fast import nn, ops
-    from fgvc_fast.engine import train
+    from fgvc_fast.engine import evaluate, train
+    from fgvc_fast.inference import embed, export, iter_predictions, predict
     from fgvc_fast.models import create_model, list_models, load
     from fgvc_fast.ops import use_backend
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "create_model", "list_models", "load", "nn", "ops", "train", "use_backend"]
+__all__ = [
+    "__version__",
+    "create_model",
+    "embed",
+    "evaluate",
+    "export",
+    "iter_predictions",
+    "list_models",
+    "load",
+    "nn",
+    "ops",
+    "predict",
+    "train",
+    "use_backend",
+]
 
 # Names load on first use: torch and timm take seconds to import, and `--help` needs neither.
-_HOMES = {"create_model": "models", "list_models": "models", "load": "models", "train": "engine", "use_backend": "ops"}
+_HOMES = {
+    "create_model": "models",
+    "embed": "inference",
+    "evaluate": "engine",
+    "export": "inference",
+    "iter_predictions": "inference",
+    "list_models": "models",
+    "load": "models",
+    "predict": "inference",
+    "train": "engine",
+    "use_backend": "ops",
+}
 
 
 def __getattr__(name: str) -> Any:

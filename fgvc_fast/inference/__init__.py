@@ -1,0 +1,19 @@
+"""From a trained model to answers: predictions, embeddings, and files for other runtimes."""
+
+from fgvc_fast.inference.agreement import ExportError
+from fgvc_fast.inference.batches import evaluating
+from fgvc_fast.inference.embeddings import Embeddings, embed
+from fgvc_fast.inference.exporting import export
+from fgvc_fast.inference.predictions import Candidate, Prediction, iter_predictions, predict
+
+__all__ = [
+    "Candidate",
+    "Embeddings",
+    "ExportError",
+    "Prediction",
+    "embed",
+    "evaluating",
+    "export",
+    "iter_predictions",
+    "predict",
+]
