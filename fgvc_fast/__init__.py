@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fgvc_fast import nn, ops
     from fgvc_fast.engine import evaluate, train
+    from fgvc_fast.explanation import explain
     from fgvc_fast.inference import embed, export, iter_predictions, predict
     from fgvc_fast.models import create_model, list_models, load
     from fgvc_fast.ops import use_backend
@@ -16,6 +17,7 @@ __all__ = [
     "create_model",
     "embed",
     "evaluate",
+    "explain",
     "export",
     "iter_predictions",
     "list_models",
@@ -32,6 +34,7 @@ _HOMES = {
     "create_model": "models",
     "embed": "inference",
     "evaluate": "engine",
+    "explain": "explanation",
     "export": "inference",
     "iter_predictions": "inference",
     "list_models": "models",

@@ -1,5 +1,6 @@
 """What a model shows of its reasons, as plain data, and Grad-CAM for the models that have nothing of their own."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -67,6 +68,17 @@ def _on_grid(x: Tensor, images: Tensor) -> Tensor | None:
     return None
 
 
+def _candidate_layers(stream: nn.Module) -> list[nn.Module]:
+    """The layers whose output may be the last feature map."""
+    if isinstance(stream, ConvBackbone):
+        return [stream]
+    # Attention's inner tensors can look like maps, and the map in VGG's head does not reach the image's edge.
+    inner = nn.Linear | nn.Dropout | nn.Identity
+    return [
+        layer for name, layer in stream.named_modules() if not isinstance(layer, inner) and "pre_logits" not in name
+    ]
+
+
 def _last_map(outputs: list[Tensor], score: Tensor, images: Tensor) -> Tensor:
     """Grad-CAM before its ReLU, on the last output whose positions reach the score.
 
@@ -88,6 +100,8 @@ def grad_cam(model: nn.Module, images: Tensor, targets: Tensor, streams: Sequenc
 
     The map is summed over `streams`, by default the model's convolutional backbones, or else the whole model.
     """
+    if any(tensor.is_inference() for tensor in (*model.parameters(), *model.buffers())):
+        model, streams = copy.deepcopy((model, streams))  # autograd refuses tensors made in inference mode
     streams = streams or [module for module in model.modules() if isinstance(module, ConvBackbone)] or [model]
     markers = [module for module in model.modules() if isinstance(module, Branches)]
     outputs: list[list[Tensor]] = [[] for _ in streams]
@@ -106,9 +120,8 @@ def grad_cam(model: nn.Module, images: Tensor, targets: Tensor, streams: Sequenc
 
     with ExitStack() as hooks:
         for stream, seen in zip(streams, outputs, strict=True):
-            for layer in [stream] if isinstance(stream, ConvBackbone) else stream.modules():
-                if not isinstance(layer, nn.Linear | nn.Dropout | nn.Identity):  # these hold attention's own tensors
-                    hooks.enter_context(layer.register_forward_hook(partial(record, seen)))
+            for layer in _candidate_layers(stream):
+                hooks.enter_context(layer.register_forward_hook(partial(record, seen)))
         for marker in markers:
             hooks.enter_context(marker.register_forward_hook(mark))
         # The input asks for a gradient because the parameters may be frozen.

@@ -1,0 +1,1 @@
+from python_tests.models.conftest import tiny  # noqa: F401
