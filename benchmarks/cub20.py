@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
-from fgvc_fast.data.cub import find_cub, read_list
+from fgvc_fast.data.annotations import read_list
+from fgvc_fast.data.cub import read_cub
+from fgvc_fast.data.official import find_official
 
 # Official class numbers: albatrosses, auklets, blackbirds, cormorants, cowbirds, crows and flycatchers.
 SPECIES = (1, 2, 3, 5, 6, 7, 8, 9, 11, 23, 24, 25, 26, 27, 29, 30, 37, 39, 40, 43)
@@ -11,10 +13,10 @@ SPECIES = (1, 2, 3, 5, 6, 7, 8, 9, 11, 23, 24, 25, 26, 27, 29, 30, 37, 39, 40, 4
 
 def cub_root(cub: Path) -> Path:
     """The folder that holds CUB's lists."""
-    root = find_cub(cub)
-    if root is None:
+    found = find_official(cub) if cub.is_dir() else None
+    if found is None or found.reader is not read_cub:
         raise SystemExit(f"{cub} is not a copy of CUB-200-2011")
-    return root
+    return found.folder
 
 
 def build_subset(cub: Path, out: Path) -> Path:

@@ -48,13 +48,6 @@ def crosses_classes(group: list[Place]) -> bool:
     return len({place.sample.label for place in group}) > 1
 
 
-def refuse(faults: list[str]) -> None:
-    """Raise one error that names the first few faults, if there are any."""
-    if faults:
-        others = f"; and {len(faults) - 3} more, which `fgvc-fast check-data` lists" if len(faults) > 3 else ""
-        raise InputError("; ".join(faults[:3]) + others)
-
-
 def class_faults(dataset: DataSet) -> Iterator[str]:
     """What keeps these classes from being learnt."""
     if len(dataset.classes) < 2:
@@ -74,14 +67,21 @@ def missing_files(dataset: DataSet) -> list[str]:
 
 
 def listed_twice(dataset: DataSet) -> list[str]:
-    """A fault for each file that is listed in two splits or under two labels."""
-    groups = alike(places(dataset), lambda sample: sample.source if isinstance(sample.source, Path) else None)
+    """A fault for each image that is listed in two splits or under two labels."""
+    groups = alike(places(dataset), lambda sample: sample.source)
     conflicts = [group for group in groups if crosses_splits(group) or crosses_classes(group)]
-    return [f"one file is listed as {describe(group, dataset)}" for group in conflicts]
+    return [f"one image is listed as {describe(group, dataset)}" for group in conflicts]
+
+
+def refuse(dataset: DataSet) -> None:
+    """Raise one error that names the first few faults, if there are any, with the notes that may explain them."""
+    if faults := [*class_faults(dataset), *listed_twice(dataset), *missing_files(dataset)]:
+        others = [f"and {len(faults) - 3} more, which `fgvc-fast check-data` lists"] if len(faults) > 3 else []
+        raise InputError("; ".join(faults[:3] + others + dataset.notes))
 
 
 def _size(sample: Sample) -> int | None:
-    return sample.source.stat().st_size or None if isinstance(sample.source, Path) else None
+    return (sample.source.stat().st_size or None) if isinstance(sample.source, Path) else None
 
 
 def _middle(sample: Sample) -> bytes:

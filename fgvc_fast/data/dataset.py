@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -34,6 +35,7 @@ class Sample(NamedTuple):
         return f"{self.source.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+@lru_cache
 def split_of(name: str) -> str | None:
     """The split that a name such as `train`, `ValSet` or `cars_test` stands for."""
     patterns = {split: rf"(.*[_ -])?({names})(set|\d+|[_ -].*)?" for split, names in SPLIT_NAMES.items()}

@@ -34,7 +34,8 @@ def files_in(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[P
     return [folder / e.name for e in _entries(folder) if e.name.lower().endswith(suffixes) and not e.is_dir()]
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def walk_images(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The images under `folder`, lazily. `above` holds the folders that the walk came through."""
     for entry in _entries(folder):
         if not entry.is_dir():
             if entry.name.lower().endswith(IMAGE_SUFFIXES):
@@ -43,17 +44,22 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         inner, outer = folder / entry.name, (*above, folder.resolve())
         # A link to a folder that the walk is inside would give its images again, and those of other classes.
         if not (entry.is_symlink() and any(path.is_relative_to(inner.resolve()) for path in outer)):
-            yield from _walk(inner, outer)
+            yield from walk_images(inner, outer)
 
 
 def find_images(folder: str | Path) -> list[Path]:
     """The image files at any depth under `folder`, in the order of their names, without hidden and system files."""
-    return list(_walk(Path(folder)))
+    return list(walk_images(Path(folder)))
+
+
+def has_training_classes(root: Path) -> bool:
+    """Whether `root` has a training folder with class folders in it."""
+    return any(len(subfolders(folder)) > 1 for folder in subfolders(root) if split_of(folder.name) == "train")
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
     """The split folders under `root`, or none if its folders are classes. A layout that could be either is refused."""
-    folders = [folder for folder in subfolders(root) if any(_walk(folder))]
+    folders = [folder for folder in subfolders(root) if any(walk_images(folder))]
     names = [split_of(folder.name) for folder in folders]
     # A class can be named like a split, as "freight_train" is. Images directly in another folder settle it.
     if any(files_in(folder) for folder, name in zip(folders, names, strict=True) if not name):
@@ -84,7 +90,7 @@ def read_folders(root: Path) -> DataSet:
         splits[split] = []
         for class_folder in subfolders(folders[split]):
             label = label_of.setdefault(class_folder.name, len(label_of))
-            splits[split] += [Sample(path, label) for path in _walk(class_folder)]
+            splits[split] += [Sample(path, label) for path in walk_images(class_folder)]
         if loose := files_in(folders[split]):
             notes.append(f"{len(loose)} images directly in {folders[split]} have no class and are left out")
     if not (splits["train"] if "train" in splits else any(splits.values())):

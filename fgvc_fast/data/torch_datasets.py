@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
-from torchvision.datasets import ImageFolder
+from torchvision.datasets import FGVCAircraft, ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms.v2.functional import to_dtype, to_pil_image
 
+from fgvc_fast.data.aircraft import AircraftSample
 from fgvc_fast.data.dataset import DataSet, Sample, split_of
 from fgvc_fast.data.decode import read_image, upright_rgb
 from fgvc_fast.validation import InputError
@@ -107,7 +108,7 @@ class _Reader:
     def __init__(self) -> None:
         self.listed: dict[int, list[tuple[Path | Item, str]]] = {}
         self.names: Sequence[str] = ()
-        self.rank: dict[str, tuple[int, int, str]] = {}
+        self.rank: dict[str, tuple[bool, Label]] = {}
         self.notes: dict[str, None] = {}
 
     def items(self, dataset: Any) -> list[tuple[Path | Item, str]]:
@@ -132,13 +133,25 @@ class _Reader:
         if relabel is None and isinstance(names, list | tuple) and len(set(map(str, names))) == len(names):
             self.names = [str(name) for name in names]
         if type(dataset) is ImageFolder and dataset.loader is default_loader and transform is relabel is None:
-            return [(Path(path), self._name(label)) for path, label in dataset.samples]
-        return [(Item(dataset, index, label), self._name(label)) for index, label in enumerate(_labels(dataset))]
+            names_by_label = self._name([label for _, label in dataset.samples])
+            return [(Path(path), names_by_label[label]) for path, label in dataset.samples]
+        labels = _labels(dataset)
+        names_by_label = self._name(labels)
+        return [(Item(dataset, index, label), names_by_label[label]) for index, label in enumerate(labels)]
 
-    def _name(self, label: Label) -> str:
-        name = self.names[label] if isinstance(label, int) and 0 <= label < len(self.names) else str(label)
-        self.rank.setdefault(name, (0, label, name) if isinstance(label, int) else (1, 0, name))
-        return name
+    def _name(self, labels: list[Label]) -> dict[Label, str]:
+        """Name the labels from the latest `classes`, if they are all indices into it, and rank the names."""
+        by_index: dict[Label, str] = dict(enumerate(self.names))
+        names = by_index if by_index.keys() >= set(labels) else {label: str(label) for label in labels}
+        for label, name in names.items():
+            self.rank.setdefault(name, (isinstance(label, str), label))
+        return names
+
+
+def _sample(source: Path | Item, label: int) -> Sample:
+    dataset = getattr(source, "dataset", None)
+    has_banner = type(dataset) is FGVCAircraft and dataset.transform is None  # torchvision leaves it on
+    return AircraftSample(source, label) if has_banner else Sample(source, label)
 
 
 def read_torch_datasets(source: Dataset[Any] | Mapping[str, Dataset[Any]]) -> DataSet:
@@ -151,9 +164,10 @@ def read_torch_datasets(source: Dataset[Any] | Mapping[str, Dataset[Any]]) -> Da
         given[split] = dataset
     reader = _Reader()
     items = {split: reader.items(given[split]) for split in sorted(given, key=lambda split: split != "train")}
-    if empty := [split for split in items if not items[split]] if items else ["train"]:
-        raise InputError(f"the {empty[0]} data set is empty")
+    sizes = {split: len(pairs) for split, pairs in items.items()}
+    if not sizes or 0 in sizes.values():
+        raise InputError(f"every split needs images, got {sizes}")
     classes = sorted({name for pairs in items.values() for _, name in pairs}, key=reader.rank.__getitem__)
     label_of = {name: label for label, name in enumerate(classes)}
-    splits = {split: [Sample(source, label_of[name]) for source, name in pairs] for split, pairs in items.items()}
+    splits = {split: [_sample(source, label_of[name]) for source, name in pairs] for split, pairs in items.items()}
     return DataSet.of("other", classes, splits, reader.notes)

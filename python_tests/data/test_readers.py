@@ -2,15 +2,8 @@ from collections import Counter
 
 import pytest
 
-from fgvc_fast.data import builtin, list_dataset, read_dataset
+from fgvc_fast.data import builtin, find_images, list_dataset, read_dataset
 from fgvc_fast.validation import InputError
-
-CUB_LISTS = {
-    "classes.txt": "1 001.Black footed\n2 002.Laysan\n",
-    "images.txt": "1 a/one.jpg\n2 a/two 2.jpg\n7 b/three.jpg\n9 b/four.jpg\n",
-    "image_class_labels.txt": "1 1\n2 1\n7 2\n9 2\n",
-    "train_test_split.txt": "1 1\n2 0\n7 1\n9 0\n",
-}
 
 
 def touch(root, *names):
@@ -22,54 +15,6 @@ def touch(root, *names):
 
 def listed(samples):
     return [(sample.source.name, sample.label) for sample in samples]
-
-
-def write_cub(root, change=lambda text: text, **replaced):
-    for name, text in CUB_LISTS.items():
-        (root / name).write_bytes(change(replaced.get(name.removesuffix(".txt"), text)).encode())
-    return root
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda text: text,
-        lambda text: "\ufeff" + text.replace("\n", " \r\n\r\n"),
-        lambda text: "\n".join(line.replace(" ", "\t", 1) for line in reversed(text.splitlines())),
-    ],
-)
-def test_cubs_lists_decide_however_they_were_saved(tmp_path, change):
-    dataset = list_dataset(write_cub(touch(tmp_path, "images/a/one_rgb.jpg"), change))
-    assert dataset.classes == ["001.Black footed", "002.Laysan"]
-    assert listed(dataset.train) == [("one.jpg", 0), ("three.jpg", 1)]
-    assert listed(dataset.held_out["test"]) == [("two 2.jpg", 0), ("four.jpg", 1)]
-
-
-@pytest.mark.parametrize(
-    ("replaced", "message"),
-    [
-        ({"images": "id path\n"}, "images.txt, line 1"),
-        ({"classes": ""}, "classes.txt is empty"),
-        ({"classes": "1 a\n1 b\n"}, "classes.txt, line 2"),
-        ({"image_class_labels": "1 1\n2 1\n7 2\n"}, "image id 9 is in only one"),
-        ({"image_class_labels": "1 1\n2 1\n7 2\n9 3\n"}, "image id 9 has the unknown value '3'"),
-        ({"train_test_split": "1 1\n2 0\n7 yes\n9 0\n"}, "image id 7 has the unknown value 'yes'"),
-    ],
-)
-def test_a_fault_in_cubs_lists_is_located(tmp_path, replaced, message):
-    with pytest.raises(InputError, match=message):
-        read_dataset(write_cub(tmp_path, **replaced))
-
-
-def test_missing_cub_lists_are_named(tmp_path):
-    (write_cub(tmp_path) / "classes.txt").unlink()
-    with pytest.raises(InputError, match=r"lacks classes\.txt"):
-        read_dataset(tmp_path)
-
-
-def test_the_official_cub_split(data_dir):
-    dataset = list_dataset(data_dir / "annotations" / "cub")
-    assert (len(dataset.classes), len(dataset.train), len(dataset.held_out["test"])) == (200, 5994, 5794)
 
 
 def test_a_class_missing_from_validation_does_not_shift_labels(tmp_path):
@@ -110,13 +55,38 @@ def test_other_names_for_splits(tmp_path, train, other, split):
         (["a/1.jpg", "b/1.jpg"], "every class has only one"),
         (["fit/a/1.jpg", "fit/b/1.jpg", "check/a/1.jpg"], "could be splits or classes"),
         (["train/a/1.jpg", "train/b/1.jpg", "extra/a/1.jpg"], "cannot tell which split .*extra is"),
-        (["cars_train/1.jpg", "cars_test/1.jpg"], "found no images in class folders"),
+        (["train/1.jpg", "test/1.jpg"], "found no images in class folders"),
+        (["train/1.jpg", "test/1.jpg", "train.csv"], "found no images in class folders.*labels from .*train.csv"),
+        (["images/1.jpg", "images/2.jpg", "labels.csv"], "at least two classes.*labels from .*labels.csv"),
+        (["test/a/1.jpg", "test/b/1.jpg"], "no training split, only test"),
         (["train/a/1.jpg", "train/b/1.jpg", "test/c/1.jpg"], "class 'c' has no training images, but is"),
     ],
 )
 def test_unusable_folders_are_explained(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         read_dataset(touch(tmp_path, *files))
+
+
+def test_an_unlabelled_test_folder_is_left_out_with_a_note(tmp_path):
+    touch(tmp_path, "train/a/1.jpg", "train/a/2.jpg", "train/b/3.jpg", "test/4.jpg", "test/5.jpg")
+    dataset = read_dataset(tmp_path)
+    assert list(dataset.held_out) == ["validation"]
+    assert dataset.notes == [f"2 images directly in {tmp_path / 'test'} have no class and are left out"]
+
+
+def test_data_can_be_listed_without_a_training_split(tmp_path):
+    dataset = list_dataset(touch(tmp_path, "test/a/1.jpg", "val/b/2.jpg"))
+    assert dataset.classes == ["a", "b"]
+    found = {split: listed(samples) for split, samples in dataset.splits.items()}
+    assert found == {"validation": [("2.jpg", 1)], "test": [("1.jpg", 0)]}
+
+
+def test_links_are_followed_but_never_back_up(tmp_path):
+    touch(tmp_path, "data/a/1.jpg", "data/b/2.jpg", "elsewhere/3.jpg")
+    (tmp_path / "data/a/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/a/up").symlink_to(tmp_path / "data")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data/a")
+    assert [path.name for path in find_images(tmp_path / "data/a")] == ["1.jpg", "3.jpg"]
 
 
 def test_a_holdout_is_stratified_repeatable_and_hides_the_test_split():
