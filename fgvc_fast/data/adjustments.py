@@ -18,6 +18,11 @@ def _planes(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return images.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
+def _bytes(values: Tensor) -> Tensor:
+    """Floats from 0 to 255, truncated. A CPU is quicker by way of int16."""
+    return (values.short() if values.is_cpu else values).byte()
+
+
 def _grey(planes: Tensor) -> Tensor:
     red, green, blue = planes.split(1, 1)
     return (0.2989 * red).add_(0.587 * green).add_(0.114 * blue).floor_()
@@ -25,11 +30,11 @@ def _grey(planes: Tensor) -> Tensor:
 
 def _blend(planes: Tensor, other: Tensor, factor: Tensor) -> Tensor:
     """`other` at a factor of 0, and `planes`, which is overwritten, at 1."""
-    return planes.sub_(other).mul_(_each(factor)).add_(other).clamp_(0, 255).byte()
+    return _bytes(planes.sub_(other).mul_(_each(factor)).add_(other).clamp_(0, 255))
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:
-    return images.float().mul_(_each(factor)).clamp_(max=255).byte()
+    return _bytes(images.float().mul_(_each(factor)).clamp_(max=255))
 
 
 def saturation(images: Tensor, factor: Tensor) -> Tensor:
@@ -56,16 +61,17 @@ def sharpness(images: Tensor, factor: Tensor) -> Tensor:
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
     """A 5×5 Gaussian, reflected at the edges."""
-    near, far = ((-0.5 * distance**2 / _each(sigma).double().square()).exp().float() for distance in (1, 2))
+    near, far = ((-0.5 * distance**2 / _each(sigma).square()).exp() for distance in (1, 2))
     values = F.pad(images.float(), (2, 2, 2, 2), "reflect")
     for axis in (2, 3):
         taps = [values.narrow(axis, start, images.shape[axis]) for start in range(5)]
         values = (taps[0] + taps[4]).mul_(far).add_((taps[1] + taps[3]).mul_(near)).add_(taps[2])
-    return values.div_((1 + 2 * (near + far)).square()).round_().byte()
+    return _bytes(values.div_((1 + 2 * (near + far)).square()).round_())
 
 
 def posterize(images: Tensor, bits: Tensor) -> Tensor:
-    return images & _each(256 - 2 ** (8 - bits.long())).byte()
+    dropped = _each(8 - bits).byte()
+    return images >> dropped << dropped
 
 
 def solarize(images: Tensor, threshold: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ def autocontrast(images: Tensor) -> Tensor:
     low, high = planes.amin((2, 3), keepdim=True), planes.amax((2, 3), keepdim=True)
     flat = low == high
     step = ((high - low) * (1 / 255)).masked_fill_(flat, 1)
-    return planes.sub_(low.masked_fill_(flat, 0)).div_(step).clamp_(max=255).byte()
+    return _bytes(planes.sub_(low.masked_fill_(flat, 0)).div_(step).clamp_(max=255))
 
 
 def equalize(images: Tensor) -> Tensor:
@@ -99,4 +105,4 @@ def warp(images: Tensor, matrices: Tensor, mode: str) -> Tensor:
     steps = (torch.arange(side, device=images.device) * 2 + 1) / side - 1
     by_x, by_y, offset = matrices[..., None, None].unbind(2)  # [B, 2, 1, 1]
     grid = (by_x * steps + (by_y * steps[:, None] + offset)).permute(0, 2, 3, 1)
-    return F.grid_sample(images.float(), grid, mode, align_corners=False).round_().byte()
+    return _bytes(F.grid_sample(images.float(), grid, mode, align_corners=False).round_())

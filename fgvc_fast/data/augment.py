@@ -1,5 +1,6 @@
 """The random changes to training images. The host draws what happens to each image, and the device does it."""
 
+import itertools
 import zlib
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -38,10 +39,11 @@ class Draws(NamedTuple):
 def _change(images: Tensor, chosen: Numbers, adjust: Callable[..., Tensor], *parameters: Numbers) -> None:
     """Adjust the chosen images in place, each with its own row of the parameters."""
     if chosen.any():
-        rows = upload(np.flatnonzero(chosen), images.device)
         values = [upload(each[chosen].astype(np.float32), images.device) for each in parameters]
-        pixels = images.movedim(1, 3)  # contiguous, so that each image moves as one block
-        pixels.index_copy_(0, rows, adjust(pixels.index_select(0, rows).movedim(3, 1), *values).movedim(1, 3))
+        # Contiguous, so that each moves as one block. Indexing would move them by the byte.
+        targets = list(itertools.compress(images.movedim(1, 3), chosen))
+        adjusted = adjust(torch.stack(targets).movedim(3, 1), *values)
+        torch._foreach_copy_(targets, adjusted.movedim(1, 3).contiguous().unbind())
 
 
 def _between(low: float, high: float, shares: Numbers) -> Numbers:
@@ -129,7 +131,7 @@ def _noise_patterns(length: int, device: torch.device) -> Tensor:
 def _add_noise(images: Tensor, pattern: Tensor) -> Tensor:
     pixels = images.movedim(1, 3)
     noise = _noise_patterns(pixels[0].numel(), images.device)[pattern.long()]
-    return noise.view(pixels.shape).add_(pixels).clamp_(0, 255).byte().movedim(3, 1)
+    return noise.reshape(pixels.shape).add_(pixels).clamp_(0, 255).byte().movedim(3, 1)
 
 
 def _noise(images: Tensor, uniform: Uniform) -> None:

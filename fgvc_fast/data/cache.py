@@ -82,6 +82,7 @@ def _find_or_build(decoder: Decoder, folder: CacheFolder) -> Pack:
             return folder.use(path)
         with atomic_write(path) as partial, partial.open("wb") as file:
             _build(file, keys, decoder, folder)
+        logger.info(f"cached {len(keys)} images, {path.stat().st_size / 1e9:.2f} GB, in {folder.path}")
         return folder.use(path)
 
 
@@ -118,7 +119,8 @@ def _read_all(read: Callable[[int], Picture], count: int) -> Generator[Picture, 
             return str(error)  # the error's traceback would keep the half-decoded picture alive
 
     faults = []
-    threads = min(os.cpu_count() or 1, MAX_DECODERS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, MAX_DECODERS)
     outcomes = read_ahead(attempt, range(count), threads, 4 * threads)
     for outcome in tqdm(outcomes, "reading images", count, leave=False, disable=None):
         if isinstance(outcome, str):

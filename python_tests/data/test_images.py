@@ -167,6 +167,22 @@ def test_nothing_reads_from_the_device():
     assert (batch.device.type, batch.shape) == ("meta", (500, 3, 16, 16))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("gigabytes", ["1", "0"], ids=["cuda-resident", "cuda-pinned"])
+def test_a_host_far_ahead_of_the_gpu_neither_waits_nor_overwrites(gigabytes, monkeypatch):
+    monkeypatch.setenv("FGVC_FAST_GPU_CACHE_GB", gigabytes)
+    image_set = ImageSet(SAMPLES, PREPROCESSING, AUGMENTATIONS, device="cuda")
+    requests = [Request(EVERY, 7 * step) for step in range(8)]
+    in_step = [batch.cpu() for batch, _ in image_set.batches(requests)]
+    torch.cuda._sleep(2 * 10**9)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ahead = [batch for batch, _ in image_set.batches(requests)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(torch.cat(ahead).cpu(), torch.cat(in_step))
+
+
 def test_endless_requests_are_read_only_a_little_ahead():
     steps = itertools.count()
     batches = ImageSet(SAMPLES, PREPROCESSING, device="meta", workers=2).batches(Request([0]) for _ in steps)
