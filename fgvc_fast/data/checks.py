@@ -62,8 +62,8 @@ def class_faults(dataset: DataSet) -> Iterator[str]:
 
 def missing_files(dataset: DataSet) -> list[str]:
     """A fault for each listed file that is not there."""
-    files = dict.fromkeys(sample.source for _, sample in places(dataset) if isinstance(sample.source, Path))
-    return [f"image {file} is missing" for file in files if not os.path.isfile(file)]
+    sources = [sample.source for samples in dataset.splits.values() for sample in samples]
+    return [f"image {file} is missing" for file in sources if isinstance(file, Path) and not os.path.isfile(file)]
 
 
 def listed_twice(dataset: DataSet) -> list[str]:

@@ -23,6 +23,7 @@ COLUMNS = {
     "label": r"(label|class|category|species)(name|id)?|labels|classes|target",
     "split": r"splits|(sub|data)?set|partition",
 }
+INVISIBLE = re.compile(r"[\x00\u200b\u200e\u200f\ufeff]")  # what pasting leaves in a cell
 SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!|SPILL!)")
 
 
@@ -87,13 +88,12 @@ def _rows(path: Path, header: Header) -> Iterator[tuple[str, dict[str, str]]]:
 
 
 def _lookalikes(classes: Iterable[str]) -> Iterator[str]:
-    """Notes on labels that are probably one class, typed in two ways or changed by a spreadsheet."""
+    """A note on labels that are probably one class, typed in two ways or changed by a spreadsheet."""
     spellings = defaultdict(list)
     for name in classes:
-        spellings[re.sub(r"^0+\B|\.0+$|[\s_]", "", name.casefold())].append(name)
-    for names in spellings.values():
-        if len(names) > 1:
-            yield f"the labels {' and '.join(map(repr, names))} look alike but are separate classes"
+        spellings[re.sub(r"^0+\B|\.0+$|[\s_]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+    if groups := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
+        yield f"the labels {groups[0]} look alike but are separate classes (such cases: {len(groups)})"
 
 
 def read_table(path: Path) -> DataSet:
@@ -107,7 +107,7 @@ def read_table(path: Path) -> DataSet:
     unlabelled = 0
     for where, row in rows:
         split = split_of(row["split"]) if has_splits else "train"
-        label = unicodedata.normalize("NFC", " ".join(row["label"].split()))
+        label = unicodedata.normalize("NFC", " ".join(INVISIBLE.sub("", row["label"]).split()))
         if not row["path"]:
             raise InputError(f"{where}: the path is empty")
         if split is None:

@@ -87,7 +87,7 @@ class Item:
 
 def _labels(dataset: Any) -> list[Label]:
     """Every label: from the data set's own list if a few items agree with that, or else from every item."""
-    lists = [getattr(dataset, name, None) for name in ("targets", "labels", "_labels")]
+    lists: list[Any] = [getattr(dataset, name, None) for name in ("targets", "labels", "_labels")]
     lists += [dataset.tensors[-1]] if isinstance(dataset, TensorDataset) else []
     for pairs in (getattr(dataset, name, None) for name in ("samples", "_samples")):
         if isinstance(pairs, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
@@ -149,7 +149,7 @@ class _Reader:
 
 
 def _sample(source: Path | Item, label: int) -> Sample:
-    dataset = getattr(source, "dataset", None)
+    dataset: Any = getattr(source, "dataset", None)
     has_banner = type(dataset) is FGVCAircraft and dataset.transform is None  # torchvision leaves it on
     return AircraftSample(source, label) if has_banner else Sample(source, label)
 

@@ -22,6 +22,7 @@ def read(tmp_path, text, encoding="utf-8"):
         CLEAN.replace("\n", ",,\n,,,,\n\n"),
         CLEAN.replace("path,label,split", "My birds,,\n\nFile Name,CLASS,Set").replace("train", "Training"),
         CLEAN.replace("F/A-18 é", '"F/A-18\u00a0e\u0301"'),
+        CLEAN.replace("007,test", "\u200b007\0,test"),
         CLEAN.replace("\nx/4", "\npath,label,split\nx/4"),
         "\n".join('"a,\nb",' * (n > 0) + "id," * (n == 0) + line for n, line in enumerate(CLEAN.splitlines())),
     ],
