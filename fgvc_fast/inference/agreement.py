@@ -11,7 +11,7 @@ from fgvc_fast.models import Model
 
 BATCH_SIZES = (1, 3)  # neither is the size that export traces
 TOLERANCE = 1e-4  # of an image's largest logit, or of 1 if that is more
-NUDGE = 1e-3  # of a normalised pixel: far above rounding, far below one grey level
+NUDGE = 2e-4  # of a normalised pixel: far above rounding, far below one grey level
 ATTEMPTS = 5
 
 
