@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from tqdm import tqdm
 
 from fgvc_fast.data.checks import alike, class_faults, crosses_classes, crosses_splits, describe, places
 from fgvc_fast.data.dataset import DataSet, Sample
+from fgvc_fast.data.read_ahead import read_ahead
 from fgvc_fast.validation import InputError
 
 
@@ -33,9 +33,9 @@ def audit(dataset: DataSet) -> Report:
     """Find every unreadable image, and every picture that is in two splits or two classes, whatever its format."""
     everything = places(dataset)
     samples = [sample for _, sample in everything]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        progress = tqdm(pool.map(_pixel_digest, samples), "reading images", len(samples), leave=False, disable=None)
-        digests = dict(zip(samples, progress, strict=True))
+    outcomes = read_ahead(_pixel_digest, samples, torch.get_num_threads(), 4 * torch.get_num_threads())
+    progress = tqdm(outcomes, "reading images", len(samples), leave=False, disable=None)
+    digests = dict(zip(samples, progress, strict=True))
 
     faults = list(class_faults(dataset)) if dataset.train else []
     faults += [str(error) for error in digests.values() if isinstance(error, InputError)]
