@@ -3,10 +3,13 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jsonargparse
+from jsonargparse.typing import register_type
+
+from fgvc_fast.text import printable
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -18,7 +21,7 @@ class InputError(ValueError):
     """A setting, data set or file cannot be used. The message is one line and says why."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(" ".join(line.strip() for line in message.splitlines()))
+        super().__init__(printable(" ".join(line.strip() for line in message.splitlines())))
 
 
 def check_name(kind: str, name: str, known: Collection[str]) -> None:
@@ -38,6 +41,8 @@ def check_range(low: float, high: float = math.inf, **values: float | None) -> N
 
 def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str) -> Settings:
     """Make the dataclass `schema` from plain values, checking names and types."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"expected each {kind} with its name, got {values!r}")
     defaults = {field.name: field.default for field in dataclasses.fields(schema)}
     for name, value in values.items():
         check_name(kind, str(name), defaults)
@@ -50,3 +55,16 @@ def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str)
     except jsonargparse.ArgumentError as error:
         raise InputError(str(error).replace("Parser key", kind)) from None
     return schema(**{name: parsed[name] for name in defaults})
+
+
+def nested_settings(kind: str) -> Callable[[type[Settings]], type[Settings]]:
+    """Decorator for a dataclass that is a field of other settings. Every such class needs it.
+
+    jsonargparse would take text or a `class_path` in its place for the name of a class, and import that module.
+    """
+
+    def register(schema: type[Settings]) -> type[Settings]:
+        register_type(schema, dataclasses.asdict, lambda values: build_settings(schema, values, kind))
+        return schema
+
+    return register

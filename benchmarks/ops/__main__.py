@@ -14,7 +14,7 @@ from benchmarks.ops.measure import measure, prepare
 from benchmarks.ops.problems import PROBLEMS
 from fgvc_fast.allocator import keep_freed_memory
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.engine.run import versions
+from fgvc_fast.engine.environment import versions
 from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.ops import build_info
 

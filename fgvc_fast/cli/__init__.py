@@ -7,6 +7,7 @@ modules import torch only inside `run`, which keeps `--help` instant.
 
 import logging
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,7 +18,7 @@ import jsonargparse
 
 from fgvc_fast import __version__
 from fgvc_fast.allocator import keep_freed_memory
-from fgvc_fast.validation import InputError
+from fgvc_fast.validation import InputError, check_name
 
 
 def _subcommands() -> dict[str, ModuleType]:
@@ -25,11 +26,23 @@ def _subcommands() -> dict[str, ModuleType]:
     return {name.replace("_", "-"): import_module(f"{__name__}.{name}") for name in names}
 
 
-def _parse(arguments: Sequence[str] | None) -> tuple[ModuleType, dict[str, Any]]:
+def _suggest_name(error: jsonargparse.ArgumentError, command: str, options: dict[str, list[str]]) -> None:
+    """If the parser met an unknown command or option, raise an error that names the nearest ones."""
+    if found := re.search(r"argument command: invalid choice: '(.*?)'", str(error)):
+        check_name("command", found[1], options)
+    if command in options:
+        if found := re.search(r"unrecognized arguments:.*? (--[^=\s]+)", str(error)):
+            check_name("option", found[1], options[command])
+        if found := re.search(r"does not accept option '(.*?)'", str(error)):  # in a --config file
+            check_name("setting", found[1], [option.lstrip("-") for option in options[command]])
+
+
+def _parse(arguments: Sequence[str]) -> tuple[ModuleType, dict[str, Any]]:
     parser = jsonargparse.ArgumentParser(
         prog="fgvc-fast", description="Train fine-grained image classifiers.", version=__version__, exit_on_error=False
     )
     commands, modules = parser.add_subcommands(dest="command"), _subcommands()
+    options = {}
     for name, module in modules.items():
         # No --print_config: it would show the settings before the recipe has completed them.
         command = jsonargparse.ArgumentParser(description=module.__doc__, print_config=None, exit_on_error=False)
@@ -38,11 +51,15 @@ def _parse(arguments: Sequence[str] | None) -> tuple[ModuleType, dict[str, Any]]
         else:
             command.add_function_arguments(module.run, as_positional=True, as_group=False)
         commands.add_subcommand(name, command, help=module.__doc__)
+        options[name] = [f"--{action.dest}" for action in command._actions if action.option_strings]
     try:
         # Without defaults, so that the recipe can tell what the user chose from what it may fill in.
         parsed = parser.parse_args(arguments, defaults=False).as_dict()
     except UnicodeDecodeError as error:
         raise InputError(f"the --config file is not {error.encoding} text") from None
+    except jsonargparse.ArgumentError as error:
+        _suggest_name(error, arguments[0] if arguments else "", options)
+        raise
     return modules[parsed["command"]], parsed.get(parsed["command"], {})
 
 
@@ -51,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fgvc_fast").setLevel(logging.INFO)
     try:
-        subcommand, values = _parse(arguments)
+        subcommand, values = _parse(sys.argv[1:] if arguments is None else arguments)
         keep_freed_memory()
         return subcommand.run(**values) or 0
     except (InputError, jsonargparse.ArgumentError, FloatingPointError, MemoryError, OSError) as error:

@@ -47,7 +47,7 @@ def run(
     print(f"{result.split}: {result.score}; mean of {len(result.per_class)} classes {result.mean_per_class:.1f}%")
     tables = {
         "Least accurate classes": [f"{top1:5.1f}% of {count:<4} {label!r}" for label, top1, count in result.per_class],
-        "Most confused pairs": [f"{count:5}  {label!r} taken for {other!r}" for label, other, count in result.confusions],
+        "Most confused pairs": [f"{count:5}  {true!r} taken for {other!r}" for true, other, count in result.confusions],
     }
     for title, lines in tables.items():
         if lines[:rows]:

@@ -8,7 +8,7 @@ from fgvc_fast.config import TrainConfig
 
 def run() -> None:
     from fgvc_fast import models, ops
-    from fgvc_fast.engine.run import versions
+    from fgvc_fast.engine.environment import versions
     from fgvc_fast.engine.runtime import Runtime
 
     def options(name: str) -> dict[str, Any]:

@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from fgvc_fast.config import Precision, TrainConfig
-from fgvc_fast.data import DataSet, ImageSet, Sample, read_dataset
-from fgvc_fast.engine.result import MODEL_FILE, read_config
+from fgvc_fast.data import DataSet, ImageSet, Sample, list_dataset, read_dataset
+from fgvc_fast.data.readers import Source
+from fgvc_fast.engine.folder import stored_data
+from fgvc_fast.engine.result import read_config
 from fgvc_fast.engine.runtime import Runtime, memory_advice
 from fgvc_fast.engine.scoring import STANDARD, Score, judge, procedures_of
+from fgvc_fast.engine.selection import with_watched_split
 from fgvc_fast.models import Model, load
+from fgvc_fast.models.saved import MODEL_FILE, model_file
 from fgvc_fast.validation import InputError, build_settings, check_name
 
 FORMAT_VERSION = 1
@@ -104,17 +108,16 @@ def _summarize(split: str, score: Score, images: list[ScoredImage]) -> Evaluatio
     return Evaluation(split, score, images, sorted(per_class, key=lambda row: row.top1), confusions)
 
 
-def _read_splits(data: Any, run: TrainConfig | None) -> tuple[DataSet, dict[str, list[Sample]]]:
+def _read_splits(data: Source, run: TrainConfig | None) -> tuple[DataSet, dict[str, list[Sample]]]:
     """The data and their splits, the default first. A run's own data are divided as the run divided them."""
     if data is None and run is None:
         raise InputError("give data: no run's result.json lies beside this model to say what it was trained on")
     data = Path(data).expanduser() if isinstance(data, str | Path) else data
     if run and (data is None or (isinstance(data, Path) and run.data and data.resolve() == run.data.resolve())):
-        dataset = read_dataset(run.data, run.holdout)
+        dataset, _ = with_watched_split(read_dataset(stored_data(run), run.holdout), run)
     else:
-        dataset = read_dataset(data)
-    held_out = {name: dataset.held_out[name] for name in ("test", "validation") if name in dataset.held_out}
-    return dataset, held_out | {"train" if held_out else "all": dataset.train}
+        dataset = list_dataset(data)
+    return dataset, dict(reversed(dataset.splits.items())) if dataset.held_out else {"all": dataset.train}
 
 
 def _match_classes(samples: list[Sample], names: list[str], model: Model[Any]) -> list[Sample]:
@@ -127,7 +130,7 @@ def _match_classes(samples: list[Sample], names: list[str], model: Model[Any]) -
 
 def evaluate(
     model: Model[Any] | str | Path,
-    data: Any = None,
+    data: Source = None,
     *,
     split: str | None = None,
     procedure: str = STANDARD,
@@ -151,8 +154,7 @@ def evaluate(
     if isinstance(model, Model):
         model, run = copy.deepcopy(model).eval(), None
     else:
-        file = Path(model).expanduser()
-        file = file / MODEL_FILE if file.is_dir() else file
+        file = model_file(model)
         model, run = load(file), read_config(file.parent) if file.name == MODEL_FILE else None
     given = {"batch_size": batch_size, "device": device, "precision": precision, "cache": cache}
     settings = {"batch_size": run.batch_size // run.accumulate, "precision": run.precision} if run else {}

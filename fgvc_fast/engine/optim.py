@@ -13,11 +13,11 @@ from fgvc_fast.models import Model
 SGD_MOMENTUM = 0.9
 
 
-def phase_steps(phases: tuple[Phase, ...], total: int) -> list[int]:
+def phase_steps(phases: tuple[Phase, ...], total: int) -> list[range]:
     """Divide `total` steps among the phases by their shares."""
     shares = list(itertools.accumulate(phase.share for phase in phases))
     ends = [round(total * share / shares[-1]) for share in shares]
-    return [end - start for start, end in itertools.pairwise([0, *ends])]
+    return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
 
 
 def create_optimizer(model: Model[Any], config: TrainConfig, phase: Phase) -> Optimizer:
@@ -33,7 +33,11 @@ def create_optimizer(model: Model[Any], config: TrainConfig, phase: Phase) -> Op
             groups.setdefault((lr, weight_decay * decays), []).append(parameter)
     settings = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()]
     if config.optimizer == "sgd":
-        return torch.optim.SGD(settings, momentum=SGD_MOMENTUM, fused=True)
+        optimizer = torch.optim.SGD(settings, momentum=SGD_MOMENTUM, fused=True)
+        # Left to the fused kernel, the momentum stays uninitialised if float16's loss scaling skips the first step.
+        for parameter in itertools.chain(*groups.values()):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
     return torch.optim.AdamW(settings, fused=True)
 
 

@@ -25,7 +25,8 @@ from fgvc_fast.validation import InputError, build_settings
 SGD_WEIGHT_DECAY = 5e-4  # for a user who switches an AdamW recipe to SGD
 
 
-def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings `base`, with those of `over` in their place, option by option."""
     return {**base, **over, "options": {**base.get("options", {}), **over.get("options", {})}}
 
 
@@ -53,8 +54,8 @@ def resolve(given: Mapping[str, Any], dataset: str) -> TrainConfig:
 
     recipe: dict[str, Any] = {}
     for rule in yaml.safe_load(files(__name__).joinpath(f"{asked.recipe}.yaml").read_text(encoding="utf-8")):
-        if _applies(rule, _merge(recipe, given)):
-            recipe = _merge(recipe, rule["set"])
+        if _applies(rule, merge(recipe, given)):
+            recipe = merge(recipe, rule["set"])
 
     optimizer = recipe.get("optimizer", TrainConfig.optimizer)
     if given.get("optimizer", optimizer) != optimizer:
@@ -64,7 +65,7 @@ def resolve(given: Mapping[str, Any], dataset: str) -> TrainConfig:
             "head_lr": None,
             "weight_decay": SGD_WEIGHT_DECAY if asked.optimizer == "sgd" else TrainConfig.weight_decay,
         }
-    settings = _merge(recipe, given)
+    settings = merge(recipe, given)
     options = build_settings(model_class(asked.model).options_type, settings["options"], f"{asked.model} option")
     settings |= {"backbone": _backbone(settings), "options": asdict(options)}
     return build_settings(TrainConfig, settings, "setting")

@@ -49,3 +49,22 @@ def test_the_order_follows_the_seed_and_the_epoch(images_per_class):
 def test_a_batch_size_that_cannot_hold_pairs_is_refused(batch_size):
     with pytest.raises(InputError, match=f"multiple of 2 from 4 up, got {batch_size}"):
         EpochSampler(UNEVEN, batch_size, images_per_class=2)
+
+
+@pytest.mark.parametrize("images_per_class", [None, 2])
+def test_ranks_divide_the_same_batches_from_any_step_on(images_per_class):
+    def sampler(**place):
+        return EpochSampler(UNEVEN, 8, images_per_class=images_per_class, epochs=3, **place)
+
+    for start in range(7):
+        parts = [sampler(rank=rank, ranks=2).batches(start) for rank in range(2)]
+        assert [first + second for first, second in zip(*parts, strict=True)] == list(sampler())[start:]
+
+
+def test_every_pass_of_every_rank_holds_pairs_of_two_classes():
+    for rank in range(2):
+        for batch in EpochSampler(UNEVEN, 16, images_per_class=2, epochs=9, rank=rank, ranks=2, accumulate=2):
+            for a, also_a, b, also_b in ([UNEVEN[index] for index in half] for half in (batch[:4], batch[4:])):
+                assert a == also_a != b == also_b
+    with pytest.raises(InputError, match="multiple of 8 from 16 up, got 12"):
+        EpochSampler(UNEVEN, 12, images_per_class=2, ranks=2, accumulate=2)

@@ -65,8 +65,8 @@ def test_schedules(settings, factors):
 
 
 def test_phases_share_every_step():
-    assert phase_steps((Phase(55), Phase(25)), 80) == [55, 25]
-    assert phase_steps((Phase(), Phase(), Phase()), 10) == [3, 4, 3]
+    assert phase_steps((Phase(55), Phase(25)), 80) == [range(55), range(55, 80)]
+    assert phase_steps((Phase(), Phase(), Phase()), 10) == [range(3), range(3, 7), range(7, 10)]
 
 
 def test_the_head_has_its_own_rate_and_adamw_spares_biases():

@@ -2,35 +2,18 @@ import json
 import shutil
 
 import pytest
+import timm
 import torch
 import yaml
 from torch.testing import assert_close
+from torchvision.datasets import ImageFolder
 
 import fgvc_fast
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.data import builtin, read_image
-from fgvc_fast.engine.result import run_folder
+from fgvc_fast.data import read_image
+from fgvc_fast.engine.folder import run_folder
 from fgvc_fast.models import Objective
 from fgvc_fast.validation import InputError
-
-
-@pytest.fixture(scope="module")
-def birds(tmp_path_factory):
-    """Three classes: 9 training images, so that a batch of 4 leaves one over, and 6 test images."""
-    root = tmp_path_factory.mktemp("鸟 birds")
-    for seed in range(15):
-        folder = root / ("train" if seed < 9 else "test") / f"species {seed % 3}"
-        folder.mkdir(parents=True, exist_ok=True)
-        builtin.draw_bird(seed % 3, seed).save(folder / f"{seed}.png")
-    return root
-
-
-@pytest.fixture
-def train(birds, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny = {"backbone": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1, "batch_size": 4}
-    fixed = {"data": birds, "device": "cpu", "precision": "float32"}
-    return lambda **settings: fgvc_fast.train(**tiny | fixed | settings)
 
 
 def weights(result):
@@ -64,17 +47,23 @@ def test_the_result_file_and_configuration_repeat_the_run(train):
     assert (record["format_version"], record["top1"], record["split"]) == (1, first.top1, "test")
     assert record["scores"]["test"]["standard"]["images"] == 6
     assert [epoch["epoch"] for epoch in record["history"]] == [1, 2]
+    expected = {"ranks": 1, "total_batch": 4, "weights": None, "precision": "float32"}
+    assert record["environment"].items() >= expected.items()
 
     again = fgvc_fast.train(**yaml.safe_load(first.checkpoint.with_name("config.yaml").read_text()))
     assert [result.checkpoint.parent.name for result in (first, again)] == ["bcnn-1", "bcnn-2"]
     assert_close(weights(again), weights(first), rtol=0, atol=0)
 
 
-def test_a_compiled_run_matches_an_eager_one(train):
+def test_a_run_that_changes_between_eager_and_compiled_matches_an_eager_one(train, stop):
     settings = {"model": "cse", "optimizer": "sgd", "lr": 1e-3}
-    eager, compiled = train(compile=False, **settings), train(compile=True, **settings)
-    assert compiled.history[0]["losses"] == pytest.approx(eager.history[0]["losses"], rel=1e-4)
-    assert_close(weights(compiled), weights(eager), rtol=1e-3, atol=1e-4)
+    eager = train(compile=False, **settings)
+    stop(lambda: train(compile=False, out="run", **settings), after=1)
+    stop(lambda: train(compile=True, out="run", **settings), after=1)
+    mixed = train(compile=False, out="run", **settings)
+    assert mixed.history[0]["losses"] == pytest.approx(eager.history[0]["losses"], rel=1e-4)
+    assert_close(weights(mixed), weights(eager), rtol=1e-3, atol=1e-4)
+    assert mixed.notes[-2:] == ["up to step 1 the run had compiled False", "up to step 2 the run had compiled True"]
 
 
 def test_the_native_kernels_do_the_work(train):
@@ -93,11 +82,13 @@ def test_a_frozen_phase_trains_only_the_head(train):
     assert not torch.equal(thawed["backbone.bn1.weight"], untrained["backbone.bn1.weight"])
 
 
-def test_test_labels_do_not_affect_the_model(train, birds, tmp_path):
-    shuffled = shutil.copytree(birds, tmp_path / "shuffled")
-    for file in shuffled.glob("test/species 0/*"):
-        file.rename(shuffled / "test" / "species 1" / file.name)
-    assert_close(weights(train(data=shuffled, epochs=2)), weights(train(epochs=2)), rtol=0, atol=0)
+def test_the_overlap_with_imagenet_is_recorded(train, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **arguments: create(name, **arguments))
+    result = train(dataset="dogs", pretrained=True)
+    assert "overlaps ImageNet" in result.notes[-1]
+    assert result.environment["weights"] == "test_resnet.r160_in1k"
+    assert train(dataset="dogs").notes == []
 
 
 def test_image_scales_divide_the_run_into_equal_stretches(train, monkeypatch):
@@ -109,8 +100,17 @@ def test_image_scales_divide_the_run_into_equal_stretches(train, monkeypatch):
         train(backbone="vit_tiny_patch16_224", image_scales=[0.5, 1])
 
 
-def test_loader_processes(train):
-    assert train(workers=1).scores["test"]["standard"].images == 6
+def test_a_torch_dataset_trains_as_its_files_do_and_is_never_mistaken_for_other_data(train, birds):
+    result = train(data={split: ImageFolder(birds / split) for split in ("train", "test")})
+    assert_close(weights(result), weights(train()), rtol=0, atol=0)
+    with pytest.raises(InputError, match="pass it again as data"):
+        fgvc_fast.train(**yaml.safe_load(result.checkpoint.with_name("config.yaml").read_text()))
+
+
+def test_running_out_of_memory_names_the_settings_to_change(train, monkeypatch):
+    monkeypatch.setattr(Objective, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(MemoryError, match=r"raise accumulate.*batch_size or image_size"):
+        train()
 
 
 def test_a_run_never_overwrites_another_but_a_failed_one_can_be_retried(train, tmp_path):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fgvc_fast
-from fgvc_fast.engine.loop import compile_objective
+from fgvc_fast.engine.compilation import compile_objective
 from fgvc_fast.models import save
 from fgvc_fast.recipes import resolve
 from fgvc_fast.validation import InputError

@@ -38,6 +38,13 @@ def test_format_1_opens(tmp_path):
     assert (model.classes, model.preprocessing.resize_to, model.preprocessing.std) == (["a", "b"], 72, (0.25,) * 3)
 
 
+def test_a_model_opens_although_timm_has_dropped_the_tag_of_its_weights(tiny, tmp_path):
+    weights = tiny("plain", num_classes=2).state_dict()
+    model = fgvc_fast.load(write(tmp_path / "model", FORMAT_1 | {"backbone": "test_resnet.gone"}, weights))
+    assert_close(model.state_dict(), weights)
+    assert model.spec.backbone.name == "test_resnet.gone"
+
+
 # The first two of `logits_from_names`. If one changes, saved models no longer work as they did.
 PINNED_LOGITS = {
     "baran": [1.50206316, 1.10784904],
