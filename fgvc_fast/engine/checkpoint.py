@@ -117,5 +117,5 @@ class Checkpoint:
             for entry, tensor in mapped.items() if tensors else ():
                 group, _, name = entry.partition("/")
                 groups[group][name] = tensor.clone()  # or it would be a view of the whole mapped file
-            parts = {"identity": Identity(**header["identity"]), "tally": Tally(**header["tally"])}
-            return cls(**header | parts | groups)
+            header |= {"identity": Identity(**header["identity"]), "tally": Tally(**header["tally"]), **groups}
+            return cls(**header)

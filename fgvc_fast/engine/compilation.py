@@ -32,6 +32,7 @@ def _ops_digest() -> str:
 def compiler_settings(config: TrainConfig) -> Iterator[None]:
     """The context in which a run's compiled steps are taken."""
     from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     with ExitStack() as stack:
@@ -49,4 +50,5 @@ def compiler_settings(config: TrainConfig) -> Iterator[None]:
         # A graph for each image size, and the same graph whatever the number of ranks.
         limit = dynamo.recompile_limit + len(config.image_scales)
         stack.enter_context(dynamo.patch(recompile_limit=limit, optimize_ddp=False))
+        stack.enter_context(autograd.patch(backward_pass_autocast="off"))  # as in eager mode
         yield

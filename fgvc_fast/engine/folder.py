@@ -12,6 +12,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from fgvc_fast.config import TrainConfig
+from fgvc_fast.engine.metrics import METRICS_FILE, holds_other_metrics
 from fgvc_fast.files import PARTIAL_PREFIX, atomic_write
 from fgvc_fast.models.saved import MODEL_FILE
 from fgvc_fast.validation import InputError
@@ -42,7 +43,9 @@ def _is_available(folder: Path, named: bool) -> bool:
     """Whether a run may start there, or else go on there, which it does only in a folder that the user named."""
     if (folder / CHECKPOINT_FILE).exists():
         return named and not (folder / RESULT_FILE).exists()
-    return not any((folder / name).exists() for name in (CONFIG_FILE, MODEL_FILE, RESULT_FILE))
+    # A run that ended before its first checkpoint left only metrics, which give way to another try in a named folder.
+    metrics = holds_other_metrics(folder) if named else (folder / METRICS_FILE).exists()
+    return not metrics and not any((folder / name).exists() for name in (CONFIG_FILE, MODEL_FILE, RESULT_FILE))
 
 
 @contextmanager
@@ -59,9 +62,9 @@ def run_folder(config: TrainConfig) -> Iterator[Path]:
             raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
         with lock:
             if _is_available(folder, named=config.out is not None):
-                for left_by_a_kill in folder.glob(f"{PARTIAL_PREFIX}*"):
+                for left_by_a_kill in folder.glob(f"{PARTIAL_PREFIX}*.safetensors"):
                     left_by_a_kill.unlink()
                 yield folder
                 return
-    files = f"{CONFIG_FILE}, {MODEL_FILE} or {RESULT_FILE}"
+    files = f"{CONFIG_FILE}, {METRICS_FILE}, {MODEL_FILE} or {RESULT_FILE}"
     raise InputError(f"{config.out} is in use or already holds a run's {files}; choose another out")

@@ -11,12 +11,21 @@ from fgvc_fast.validation import InputError
 
 METRICS_FILE, TENSORBOARD_FOLDER = "metrics.jsonl", "tensorboard"
 FORMAT_VERSION = 1
+LINE_START = b'{"format_version": %d, "event": ' % FORMAT_VERSION
 
 
 def check_tensorboard() -> None:
     """Refuse a run that asks for TensorBoard without having it."""
     if find_spec("tensorboard") is None:
         raise InputError("the tensorboard setting needs its package: pip install tensorboard")
+
+
+def holds_other_metrics(folder: Path) -> bool:
+    """Whether a run would overwrite a metrics file that no run has written."""
+    if not (folder / METRICS_FILE).exists():
+        return False
+    with (folder / METRICS_FILE).open("rb") as file:
+        return not LINE_START.startswith(file.read(len(LINE_START)))
 
 
 def _scalars(tag: str, figures: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -48,7 +48,7 @@ class Ranks:
         # Not after an error, when other ranks may never arrive. The default group stays for the program's next run.
         dist.destroy_process_group(hosts)
         if not joined:
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
     @property
     def leads(self) -> bool:

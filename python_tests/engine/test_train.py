@@ -123,6 +123,14 @@ def test_a_run_never_overwrites_another_but_a_failed_one_can_be_retried(train, t
     assert checkpoint.read_bytes() == saved
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "model.safetensors", "checkpoint.safetensors"])
+def test_a_users_own_file_is_never_overwritten(train, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=name):
+        train(out=tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_a_folder_is_held_only_while_its_run_lives(train, tmp_path):
     with run_folder(TrainConfig(out=tmp_path / "run")):
         with pytest.raises(InputError, match="is in use"):
