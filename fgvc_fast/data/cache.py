@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -119,7 +120,7 @@ def _read_all(read: Callable[[int], Picture], count: int) -> Generator[Picture, 
             return str(error)  # the error's traceback would keep the half-decoded picture alive
 
     faults = []
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = min(cores, MAX_DECODERS)
     outcomes = read_ahead(attempt, range(count), threads, 4 * threads)
     for outcome in tqdm(outcomes, "reading images", count, leave=False, disable=None):

@@ -122,6 +122,11 @@ def test_every_bad_file_is_named_up_front(tmp_path, folder, limit, monkeypatch):
     assert packs(folder) == before
 
 
+def test_a_flood_of_bad_files_is_counted(tmp_path):
+    with pytest.raises(InputError, match=r"/19\.jpg[^;]*; and 5 more$"):
+        ImageSet([Sample(tmp_path / f"{number}.jpg", 0) for number in range(25)], PREPROCESSING)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
