@@ -47,9 +47,9 @@ def _recognise(folder: Path) -> Official | None:
 
 def find_official(root: Path) -> Official | None:
     """The data set in `root` or in a folder of it. A copy that was sorted into split and class folders is not one."""
-    cub = [_recognise(folder) for folder in (root, root / "CUB_200_2011")]
-    if found := next((official for official in cub if official and official.reader is read_cub), None):
-        return found
+    for found in map(_recognise, (root, root / "CUB_200_2011")):  # whatever lies beside it
+        if found and found.reader is read_cub:
+            return found
     if has_training_classes(root):
         return None
     if found := _recognise(root):

@@ -145,6 +145,11 @@ def test_an_incomplete_folder_is_explained(tmp_path, files, message):
         read_dataset(write(tmp_path, dict.fromkeys(files)))
 
 
+def test_cub_under_its_own_name_is_read_whatever_lies_beside_it(tmp_path):
+    write(tmp_path / "CUB_200_2011", LAYOUTS["cub"][0])
+    assert read_dataset(write(tmp_path, dict.fromkeys(["cars/car_ims/1.jpg"]))).name == "cub"
+
+
 def test_a_copy_sorted_into_class_folders_is_read_as_those(tmp_path):
     files = ["devkit/cars_meta.mat", "cars_train/a/1.jpg", "cars_train/b/2.jpg", "cars_test/b/3.jpg"]
     dataset = read_dataset(write(tmp_path, dict.fromkeys(files)))
