@@ -4,6 +4,7 @@ python -m benchmarks.kill_stress
 """
 
 import json
+import logging
 import multiprocessing
 import random
 import signal
@@ -71,6 +72,7 @@ def main(kills: int = 50, seed: int = 0) -> None:
         kills: At least this many, over as many runs as they take.
         seed: Of the moments.
     """
+    logging.getLogger("fgvc_fast").setLevel(logging.ERROR)
     chance, killed, in_a_write, runs = random.Random(seed), 0, 0, 0
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
