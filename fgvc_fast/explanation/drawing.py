@@ -23,7 +23,7 @@ def _whole_pixels(box: Box) -> tuple[int, int, int, int]:
 
 
 def _stroke(picture: Image.Image) -> int:
-    return max(round(math.sqrt(picture.width * picture.height) / 220), 1)
+    return math.ceil(math.sqrt(picture.width * picture.height) / 200)
 
 
 def _shade_unseen(photograph: Image.Image, seen: Box) -> Image.Image:
@@ -57,7 +57,7 @@ def _draw_heat(backdrop: Image.Image, seen: Box, heat: Tensor) -> Image.Image:
 
 def _draw_boxes(backdrop: Image.Image, boxes: Mapping[str, Sequence[Box]]) -> Image.Image:
     picture, stroke = backdrop.copy(), _stroke(backdrop)
-    canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(max(7 * stroke, 10))
+    canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(max(6 * stroke, 10))
     groups = list(zip(boxes.items(), cycle(BOX_COLOURS)))
     for (_, group), colour in reversed(groups):  # the first lies on top
         for x0, y0, x1, y1 in map(_whole_pixels, group):
