@@ -7,10 +7,12 @@ from fgvc_fast.ops.bilinear_pool import bilinear_pool
 from fgvc_fast.ops.crop_normalize import crop_normalize
 from fgvc_fast.ops.crop_regions import crop_regions
 from fgvc_fast.ops.cross_channel_max_pool import cross_channel_max_pool, group_sizes
+from fgvc_fast.ops.fused_batch_norm import fused_batch_norm
 from fgvc_fast.ops.multi_excite import multi_excite
 from fgvc_fast.ops.mutual_channel_loss import mutual_channel_loss
 from fgvc_fast.ops.npair_loss import npair_loss
 from fgvc_fast.ops.pairwise_distances import pairwise_distances
+from fgvc_fast.ops.self_attention import self_attention
 
 __all__ = [
     "anchor_nms",
@@ -21,10 +23,12 @@ __all__ = [
     "crop_regions",
     "cross_channel_max_pool",
     "describe_backends",
+    "fused_batch_norm",
     "group_sizes",
     "multi_excite",
     "mutual_channel_loss",
     "npair_loss",
     "pairwise_distances",
+    "self_attention",
     "use_backend",
 ]

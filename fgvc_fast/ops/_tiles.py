@@ -77,6 +77,17 @@ def map_tile(c: tl.tensor, s: tl.tensor, C: tl.constexpr, S: tl.constexpr, CHANN
 
 
 @triton.jit
+def swept_tile(
+    C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr
+) -> Any:
+    """On the sweeping grid: this program's image, its channels, and its tile's offsets in the batch and mask."""
+    rest, s = split_index(tl.program_id(0), S, BLOCK_S)
+    image, c = split_index(rest, C, BLOCK_C)
+    offsets, mask = map_tile(c, s, C, S, CHANNELS_LAST)
+    return image, c, image * C * S + offsets, mask
+
+
+@triton.jit
 def load_float(pointers: tl.tensor, mask: tl.tensor) -> Any:
     return tl.load(pointers, mask=mask, other=0).to(tl.float32)
 

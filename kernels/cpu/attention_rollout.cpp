@@ -4,23 +4,9 @@
 namespace fgvc::FGVC_ISA {
 namespace {
 
-// [T, d] of one head; `head` counts through the batch.
-Matrix tokens_of(const Tensor& tensor, int64_t head) {
-  const Matrix first{tensor.data, tensor.dtype, tensor.sizes[2], tensor.sizes[3], tensor.strides[2], 1};
-  return first.shifted(head / tensor.sizes[1] * tensor.strides[0] + head % tensor.sizes[1] * tensor.strides[1]);
-}
-
 // sum += weight · softmax(scale · scores). Overwrites the scores.
 void add_softmax(float* scores, int64_t tokens, float scale, float weight, float* sum) {
-  pad_for_softmax(scores, tokens);
-  const float peak = row_max(scores, tokens);
-  Vec total = {};
-  for (int64_t j = 0; j < tokens; j += kLanes) {
-    const Vec term = exp((load(scores + j) - peak) * scale);
-    store(scores + j, term);
-    total += term;
-  }
-  const Vec share = splat(weight / lane_sum(total));
+  const Vec share = splat(weight / exponentiate(scores, tokens, scale, scores).total);
   for (int64_t j = 0; j < tokens; j += kLanes) store(sum + j, fma(share, load(scores + j), load(sum + j)));
 }
 

@@ -29,10 +29,10 @@ void cross_channel_max_pool_backward(In grad, In winners, int64_t channels, bool
   const Membership membership(shape, Groups(channels, grad.sizes[1]));
   visit_floats(grad_x, [&]<class T>(T* out) {
     visit_indices(winners, [&](const auto* winner) {
-      sweep(shape, grad_x,
-            [=, upstream = grad.as<T>(), lookup = membership.view, size = shape.size()](const auto& site) {
-              site.write(out, size, lookup.wins(winner, site) ? lookup.per_group(upstream, site) : Vec{});
-            });
+      sweep<false>(shape, grad_x,
+                   [=, upstream = grad.as<T>(), lookup = membership.view, size = shape.size()](const auto& site) {
+                     site.write(out, size, lookup.wins(winner, site) ? lookup.per_group(upstream, site) : Vec{});
+                   });
     });
   });
 }

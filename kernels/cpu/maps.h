@@ -70,34 +70,62 @@ struct Site {
   FGVC_INLINE IntVec positions() const { return (channels_last ? IntVec{} : lane_indices()) + int32_t(position); }
 };
 
-template <bool channels_last, class Body>
-[[gnu::flatten]] void sweep_lines(const MapShape shape, bool streams, int64_t begin, int64_t end, const Body body) {
+// A vector of contiguous maps whose first `own` lanes end one channel, and whose other lanes begin the next.
+struct Straddle : Site<false, Full> {
+  int own;
+
+  FGVC_INLINE Vec per_channel(const float* values) const {
+    return first_lanes(own) ? splat(values[channel]) : splat(values[channel + 1]);
+  }
+
+  FGVC_INLINE IntVec per_channel_integer(const int32_t* values) const {
+    return first_lanes(own) ? IntVec{} + values[channel] : IntVec{} + values[channel + 1];
+  }
+
+  FGVC_INLINE IntVec positions() const { return first_lanes(own) ? Site::positions() : lane_indices() - own; }
+};
+
+// `stride` lies between the images that are written.
+template <bool channels_last, bool straddles, class Body>
+[[gnu::flatten]] void sweep_lines(const MapShape shape, int64_t stride, bool streams, int64_t begin, int64_t end,
+                                  const Body body) {
   const int64_t lines = channels_last ? shape.positions : shape.channels, length = shape.size() / lines;
   int64_t image = begin / lines, line = begin % lines;
   for (int64_t index = begin; index < end; ++index) {
-    for_overlapping_vectors(length, [&](int64_t i, auto count) {
-      body(Site<channels_last, decltype(count)>{image, channels_last ? i : line, channels_last ? line : i,
-                                                line * length + i, count, streams});
-    });
+    const auto site = [&](int64_t i, auto count) {
+      return Site<channels_last, decltype(count)>{
+          image, channels_last ? i : line, channels_last ? line : i, line * length + i, count, streams};
+    };
+    if (!straddles || length < 2 * kLanes) {
+      for_overlapping_vectors(length, [&](int64_t i, auto count) { body(site(i, count)); });
+    } else if constexpr (straddles) {
+      // Vectors keep to the cache's lines and not to the channels, whose length is rarely a multiple of theirs.
+      int64_t i = -(image * stride + line * length) & (kLanes - 1);
+      if (line == 0 && i) body(site(0, Full{}));
+      for (; i + kLanes <= length; i += kLanes) body(site(i, Full{}));
+      if (i < length)
+        line + 1 < lines ? body(Straddle{site(i, Full{}), int(length - i)}) : body(site(length - kLanes, Full{}));
+    }
     if (++line == lines) line = 0, ++image;
   }
   end_streaming();
 }
 
 // Calls body(site) over all of the maps, to fill `written`. Sites may overlap, so `body` must not read what it writes.
-template <class Body>
+// With `straddles`, a site may span two channels, so `body` must find them through the site's methods alone.
+template <bool straddles = true, class Body>
 void sweep(const MapShape& shape, const Tensor& written, const Body& body) {
-  const int64_t lines = shape.channels_last ? shape.positions : shape.channels;
+  const int64_t lines = shape.channels_last ? shape.positions : shape.channels, length = shape.size() / lines;
   // An output that no cache can keep is not worth fetching only to overwrite it.
-  constexpr int64_t kUncachedBytes = 32 << 20;
-  const bool streams =
-      written.numel() * element_size(written.dtype) >= kUncachedBytes && shape.size() / lines % kLanes == 0;
-  parallel_for(shape.batch * lines, shape.size() / lines, [&](int64_t begin, int64_t end) {
+  constexpr int64_t kUncachedBytes = 24 << 20;
+  const bool aligned = length % kLanes == 0 || (straddles && !shape.channels_last && length >= 2 * kLanes);
+  const bool streams = aligned && written.numel() * element_size(written.dtype) >= kUncachedBytes;
+  parallel_for(shape.batch * lines, length, [&](int64_t begin, int64_t end) {
     // The last runs first: they are what the pass before left in the cache.
-    const int64_t run = ceil_div(256 * 1024, shape.size() / lines);
+    const int64_t run = ceil_div(256 * 1024, length);
     for (int64_t stop = end; stop > begin; stop -= run) {
-      const auto pass = shape.channels_last ? sweep_lines<true, Body> : sweep_lines<false, Body>;
-      pass(shape, streams, std::max(stop - run, begin), stop, body);
+      const auto pass = shape.channels_last ? sweep_lines<true, false, Body> : sweep_lines<false, straddles, Body>;
+      pass(shape, written.strides[0], streams, std::max(stop - run, begin), stop, body);
     }
   });
 }

@@ -47,6 +47,12 @@ inline Matrix row_major(const Tensor& tensor, int64_t rows, int64_t columns, int
   return row_major(tensor.data, rows, columns, tensor.dtype).shifted(index * rows * columns);
 }
 
+// [T, d] of one head of a [B, heads, T, d] tensor; `head` counts through the batch.
+inline Matrix tokens_of(const Tensor& tensor, int64_t head) {
+  const Matrix first{tensor.data, tensor.dtype, tensor.sizes[2], tensor.sizes[3], tensor.strides[2], 1};
+  return first.shifted(head / tensor.sizes[1] * tensor.strides[0] + head % tensor.sizes[1] * tensor.strides[1]);
+}
+
 // Row r goes to to + r·stride, followed by zeros up to a whole number of vectors.
 void read_block(const Matrix& from, float* to, int64_t stride);
 

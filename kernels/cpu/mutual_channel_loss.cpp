@@ -128,17 +128,18 @@ void mutual_channel_loss_backward(In grad_discriminality, In grad_diversity, In 
 
   visit_floats(grad_x, [&]<class T>(T* out) {
     visit_indices(masked_winners, [&]<class Index>(const Index* masked_winner) {
-      sweep(shape, grad_x,
-            [=, in = x.as<T>(), softmax_winner = softmax_winners.as<Index>(), lookup = membership.view,
-             log_norm = log_norms.as<float>(), share = shares.as<float>(), win_grad = win_grads.get(),
-             coverage_grad = coverage_grads.get()](const auto& site) {
-              const int64_t row = site.image * channels;
-              const Vec softmax = exp(site.read(in, size) - site.per_channel(log_norm + 2 * row) -
-                                      site.per_channel(log_norm + 2 * row + channels));
-              const Vec slope = (lookup.wins(softmax_winner, site) ? splat(1) : Vec{}) - site.per_channel(share + row);
-              const Vec won = lookup.wins(masked_winner, site) ? site.per_channel(win_grad + row) : Vec{};
-              site.write(out, size, fma(softmax * slope, site.per_channel(coverage_grad), won));
-            });
+      sweep<false>(shape, grad_x,
+                   [=, in = x.as<T>(), softmax_winner = softmax_winners.as<Index>(), lookup = membership.view,
+                    log_norm = log_norms.as<float>(), share = shares.as<float>(), win_grad = win_grads.get(),
+                    coverage_grad = coverage_grads.get()](const auto& site) {
+                     const int64_t row = site.image * channels;
+                     const Vec softmax = exp(site.read(in, size) - site.per_channel(log_norm + 2 * row) -
+                                             site.per_channel(log_norm + 2 * row + channels));
+                     const Vec slope =
+                         (lookup.wins(softmax_winner, site) ? splat(1) : Vec{}) - site.per_channel(share + row);
+                     const Vec won = lookup.wins(masked_winner, site) ? site.per_channel(win_grad + row) : Vec{};
+                     site.write(out, size, fma(softmax * slope, site.per_channel(coverage_grad), won));
+                   });
     });
   });
 }

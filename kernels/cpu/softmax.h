@@ -31,4 +31,22 @@ FGVC_INLINE float log_sum_below(float peak, const float* row, int64_t length) {
   return std::log(lane_sum(sum));
 }
 
+struct Exponentials {
+  float peak, total;
+};
+
+// Pads the row, and writes exp(scale · (row − peak)) to `terms`, which may be the row itself.
+template <class T>
+FGVC_INLINE Exponentials exponentiate(float* row, int64_t length, float scale, T* terms) {
+  pad_for_softmax(row, length);
+  const float peak = row_max(row, length);
+  Vec total = {};
+  for (int64_t i = 0; i < length; i += kLanes) {
+    const Vec term = exp((load(row + i) - peak) * scale);
+    store(terms + i, term);
+    total += term;
+  }
+  return {peak, lane_sum(total)};
+}
+
 }  // namespace fgvc::FGVC_ISA

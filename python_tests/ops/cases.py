@@ -62,6 +62,23 @@ def bilinear(shape, other_channels=None):
     return Case("bilinear_pool", f"{shape}-{other_channels}", make)
 
 
+def smooth_gate(means):
+    return 1 + (means + means.roll(1, 1)) / 4  # saves no tensor, so hooks on those cannot change its rounding
+
+
+def batch_norm(shape, *, adds=False, training=True, **options):
+    channels = shape[1]
+    if not training:
+        running = torch.linspace(0.5, 2, channels)
+        options |= {"training": False, "running_mean": running - 1, "running_var": running}
+
+    def make():
+        x = 2 * randn(*shape) + randn(*shape[:2], 1, 1)
+        return x, randn(channels), randn(channels), *[randn(*shape)] * adds
+
+    return Case("fused_batch_norm", f"{shape}-{adds}-{'-'.join(options)}", make, options)
+
+
 def random_boxes(*shape, low=0, high=40, largest=30):
     corners = torch.randint(low, high, (*shape, 2))
     return torch.cat([corners, corners + torch.randint(1, largest, (*shape, 2))], -1)
@@ -114,6 +131,8 @@ BASIC = [
     mutual_channel((3, 23, 5, 9), 7),
     bilinear((3, 19, 3, 7)),
     bilinear((2, 5, 3, 7), 19),
+    batch_norm((3, 19, 3, 7), relu=True),
+    batch_norm((3, 19, 3, 7), adds=True, gate=smooth_gate, relu=True),
     nms(2, 70, 5, 0.25),
     distances("euclidean", 21, 9, 18),
     npair((7, 2, 21)),
@@ -149,6 +168,13 @@ FURTHER = [
     crop((1, 1, 70, 150), 2, 11),
     crop((1, 5, 6, 7), 2, 30),
     crop((1, 2, 8, 8), 3, 1),
+    batch_norm((1, 1, 1, 2)),
+    batch_norm((9, 5, 1, 1), adds=True),
+    batch_norm((2, 33, 17, 19), gate=smooth_gate, relu=True),
+    batch_norm((2, 19, 5, 7), training=False, relu=True),
+    batch_norm((2, 19, 5, 7), training=False, adds=True, gate=smooth_gate),
+    excite((2, 5, 5, 7), 3, 2),
+    excite((2, 5, 5, 7), 1, 2, pool="max"),
     *(squares(4, size) for size in (1, 4, 10)),
     *(squares(4, 46, dtype) for dtype in (torch.bfloat16, torch.float16, torch.uint8)),
     rollout(1, (1, 1, 5, 3)),

@@ -22,7 +22,7 @@ def profiled_ops(case):
 
 @pytest.mark.parametrize("case", BASIC, ids=str)
 def test_kernels_run_unless_the_reference_is_requested(case):
-    assert f"fgvc_fast::{case.op}_forward" in profiled_ops(case)
+    assert any(name.startswith(f"fgvc_fast::{case.op}_") for name in profiled_ops(case))
     with ops.use_backend("reference"):
         assert not profiled_ops(case)
 

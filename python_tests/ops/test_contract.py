@@ -14,6 +14,7 @@ from .cases import BASIC, FURTHER, NOT_DIFFERENTIABLE, assert_matches_reference,
 
 DIFFERENTIABLE = [case for case in BASIC if case.op not in NOT_DIFFERENTIABLE]
 MAP_OPS = ("multi_excite", "cross_channel_max_pool", "mutual_channel_loss", "bilinear_pool", "crop_regions")
+MAP_OPS += ("fused_batch_norm",)
 
 
 def in_layouts(all_cases):
@@ -76,7 +77,7 @@ def test_dense_inputs_are_not_copied_and_keep_their_layout(case, channels_last, 
     arguments = case.arguments(device, channels_last=channels_last)
     with RecordCalls() as recorded:
         case(*arguments)
-    (passed,) = [args for op, args in recorded.calls if op.namespace == "fgvc_fast"]
+    passed, *_ = [args for op, args in recorded.calls if op.namespace == "fgvc_fast"]
     assert tree_leaves(passed)[0].data_ptr() == tree_leaves(arguments)[0].data_ptr()
     if case.op in MAP_OPS:
         x = arguments[0].requires_grad_()
@@ -99,8 +100,8 @@ def test_nan_reaches_the_same_outputs_as_in_pytorch(case, kernel_device):
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_autocast_changes_nothing(case, backend, device):
     arguments = case.arguments(device, torch.bfloat16)
-    if case.op == "multi_excite":
-        arguments = (arguments[0], *(weight.float() for weight in arguments[1:]))
+    if case.op in ("multi_excite", "fused_batch_norm"):
+        arguments = [each if each.ndim == 4 else each.float() for each in arguments]
     with ops.use_backend(backend):
         actual = run(torch.autocast(device, torch.bfloat16)(case.__call__), arguments)
         torch.testing.assert_close(actual, run(case, arguments), rtol=0, atol=0)
@@ -113,7 +114,7 @@ def test_registration_passes_opcheck(case, channels_last, device):
     calls = [(op, args) for op, args in recorded.calls if op.namespace == "fgvc_fast"]
     assert len(calls) >= (1 if case.op in NOT_DIFFERENTIABLE else 2)
     for op, args in calls:
-        differentiable = "forward" in op.name() and case.op not in NOT_DIFFERENTIABLE
+        differentiable = op.name().endswith(("forward", "squeeze", "scale")) and case.op not in NOT_DIFFERENTIABLE
         args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         if differentiable:
             args[0].requires_grad_()
@@ -172,6 +173,22 @@ def test_a_second_derivative_raises(case):
         grad.sum().backward()
 
 
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_skipping_the_dispatcher_changes_no_bit(case, device):
+    arguments = case.arguments(device)
+    with RecordCalls():
+        dispatched = run(case, arguments)
+    torch.testing.assert_close(run(case, arguments), dispatched, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_tensors_whose_memory_is_not_their_value(case):
+    x, *rest = case.arguments()
+    torch.testing.assert_close(case(torch._neg_view(-x), *rest), case(x, *rest), rtol=0, atol=0)
+    tree_leaves(case(x.requires_grad_(), *rest))[0].sgn().sum().backward()  # passes back zeros that have no memory
+    assert not x.grad.any()
+
+
 class PassNoGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: None)
@@ -206,7 +223,17 @@ def test_hooks_may_change_the_strides_and_dtypes_of_saved_tensors(case, channels
     torch.testing.assert_close(actual, run(case, arguments), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("case", "channels_last"), in_layouts(c for c in DIFFERENTIABLE if c.op != "bilinear_pool"))
+# Like torch's own `sqrt` and `relu`, these two need their result for the backward pass.
+KEEP_THEIR_RESULT = [case for case in DIFFERENTIABLE if case.op == "bilinear_pool" or "True-gate-relu" in case.name]
+
+
+@pytest.mark.parametrize("case", KEEP_THEIR_RESULT, ids=str)
+def test_changing_a_result_that_the_gradient_needs_raises(case):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(lambda *args: case(*args).mul_(2), case.arguments())
+
+
+@pytest.mark.parametrize(("case", "channels_last"), in_layouts(c for c in DIFFERENTIABLE if c not in KEEP_THEIR_RESULT))
 def test_results_can_be_changed_in_place(case, channels_last):
     arguments = case.arguments(channels_last=channels_last)
     assert_matches_reference(lambda *args: tree_leaves(case(*args))[0].mul_(2), arguments)
@@ -218,6 +245,8 @@ def test_an_empty_batch(case):
     batched = 2 if case.op in ("mutual_channel_loss", "npair_loss", "crop_regions", "attention_rollout") else 1
     batched += case.op == "bilinear_pool"
     empty = (*tree_map_only(torch.Tensor, lambda t: t[:0], arguments[:batched]), *arguments[batched:])
+    if case.op == "fused_batch_norm":
+        empty = [each[:0] if each.ndim == 4 else each for each in arguments]
     if case.op == "crop_normalize":
         empty = (arguments[0], arguments[1][:0], arguments[2])
     for out, usual in zip(tree_leaves(case(*empty)), tree_leaves(case(*arguments)), strict=True):
@@ -250,6 +279,7 @@ LARGE = [
     cases.npair((128, 2, 1024)),
     cases.crop((3, 3, 224, 200), 6, 112),
     cases.squares(5, 224),
+    cases.batch_norm((3, 64, 56, 56), adds=True, gate=cases.smooth_gate),
     cases.rollout(3, (1, 3, 197, 64)),
 ]
 
@@ -272,7 +302,7 @@ def test_large_inputs_match_and_do_not_depend_on_the_thread_count(case, channels
 def test_outputs_that_bypass_the_cache_equal_those_of_small_calls(dtype, kernel_device, request):
     if "simulated" in request.node.name:
         pytest.skip("too large to interpret")
-    case = cases.excite((2, 16, 32, 32), 2, 2)
+    case = cases.excite((2, 16, 31, 33), 2, 2)
     x, *weights = case.arguments(kernel_device, dtype)
     for layout in (torch.contiguous_format, torch.channels_last):
         whole = case(x.repeat(260, 1, 1, 1).contiguous(memory_format=layout), *weights)  # over 32 MiB

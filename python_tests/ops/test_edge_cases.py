@@ -211,3 +211,26 @@ def test_squares_outside_the_pixels_are_zero(count, kernel_device):
     windows = torch.tensor([[*place, 1, 0] for place in places], device=kernel_device)
     pixels = torch.ones(count, 3, dtype=torch.uint8, device=kernel_device)
     assert ops.crop_normalize(pixels, windows, 4, mean=(5, 5, 5)).count_nonzero() == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_batch_norm_is_torchs_and_its_variance_survives_a_large_mean(layout, kernel_device):
+    x = (torch.randn(4, 5, 9, 11) + 1e4).to(kernel_device, memory_format=layout)
+    norm = torch.nn.BatchNorm2d(5, momentum=0.3).to(kernel_device)
+    exact = torch.nn.BatchNorm2d(5, momentum=0.3).to(kernel_device, torch.float64)
+    running = {"running_mean": norm.running_mean, "running_var": norm.running_var, "momentum": 0.3}
+    for training in (True, False):
+        out = ops.fused_batch_norm(x, norm.weight, norm.bias, training=training, **running)
+        # float32 holds a mean of 1e4 to 5e-4. The textbook E[x²] − E[x]² would be wrong by about 8.
+        torch.testing.assert_close(out.double(), exact.train(training)(x.double()), rtol=1e-5, atol=2e-3)
+        torch.testing.assert_close(norm.running_var.double(), exact.running_var, rtol=1e-5, atol=0)
+        torch.testing.assert_close(norm.running_mean.double(), exact.running_mean, rtol=1e-6, atol=0)
+
+
+def test_batch_norm_passes_the_gradient_of_a_gate_that_is_used_alone(kernel_device):
+    def squeezed(x, weight, bias):
+        seen = []
+        ops.fused_batch_norm(x, weight, bias, gate=lambda means: seen.append(means) or means.sigmoid())
+        return seen[0]
+
+    assert_matches_reference(squeezed, cases.batch_norm((3, 5, 2, 3)).arguments(kernel_device))

@@ -31,6 +31,8 @@ BUDGETS = {
     "baran": (2, 1, 1.45, 2.45),
     "bcnn": (2, 3, 1.45, 3.6),
     "cal": (2, 4, 1.05, 2.2),
+    "norm": (3, 4, 2.1, 2.6),  # the statistics' last kernel counts `x` again, but reads one value a channel
+    "gated_norm": (3, 4, 1.75, 2.45),
     "crops": (1, 1, 1.01, 1.01),
     "squares": (1, 0, 1.9, 0),  # the whole uint8 pictures count as moved, but not as inputs
     "raw_squares": (1, 0, 2.8, 0),
@@ -49,11 +51,13 @@ SMALL = {
     "_reduce_losses",
 }
 PRODUCTS = SMALL - {"_reduce_losses"} | {"_take_roots", "_whole_loss", "_distances", "_distances_backward", "_step"}
+SMALL |= {"_finish_statistics", "_finish_sums", "_affine_gradients"}
 # The kernels that stream whole maps in, and out. Crops gather their input.
 VECTOR_LOADS = {"squeeze", "scale", "correlate", "_pool", "_pool_groups", "_spread_losses", "_normalise", "_project"}
-VECTOR_LOADS |= PRODUCTS | {"_product_gradient"}
+VECTOR_LOADS |= PRODUCTS | {"_product_gradient", "_sum_deviations", "_scale_and_add", "_sum_gradients"}
+VECTOR_LOADS |= {"_input_gradient"}
 VECTOR_STORES = {"scale", "spread", "_route", "_spread_losses", "_take_roots", "_normalise", "_product_gradient"}
-VECTOR_STORES |= {"_crop", "_crop_backward", "_crop_normalize"}
+VECTOR_STORES |= {"_crop", "_crop_backward", "_crop_normalize", "_scale_and_add", "_input_gradient"}
 
 
 @pytest.fixture(scope="module")

@@ -115,6 +115,10 @@ def calls(batch):
         yield f"baran/{tag}", ops.mutual_channel_loss, (narrow, labels, 200), {}
         yield f"bcnn/{tag}", ops.bilinear_pool, (narrow,), {}
         yield f"cal/{tag}", ops.bilinear_pool, (maps(32, 28, layout, dtype), maps(2048, 28, layout, dtype)), {}
+        early, affine = maps(64, 112, layout, dtype), (torch.empty(64), torch.empty(64))
+        yield f"norm/{tag}", ops.fused_batch_norm, (early, *affine), {"relu": True}
+        block = (stage4, torch.empty(2048), torch.empty(2048), torch.empty_like(stage4))
+        yield f"gated_norm/{tag}", ops.fused_batch_norm, block, {"relu": True, "gate": torch.sigmoid}
         yield f"crops/{tag}", ops.crop_regions, (maps(3, 448, layout, dtype), boxes, 224), {}
     for tag, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
         yield f"npair/{tag}", ops.npair_loss, (torch.empty(batch, 2, 1024, dtype=dtype), labels), {}
