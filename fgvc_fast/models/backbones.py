@@ -1,6 +1,7 @@
 """timm backbones by name. Widths and grids are measured from them, never written down."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,9 +11,12 @@ from timm.models import PretrainedCfg
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
+from fgvc_fast.nn.blocks import fuse_blocks, stem
 from fgvc_fast.validation import InputError, check_name
 
 ResidualBlock = BasicBlock | Bottleneck
+FUSED_DEVICES = ("cpu",)  # where fused blocks have measured faster
+STEM = ["conv1", "bn1", "act1", "maxpool"]
 
 
 def pretrained_config(name: str) -> PretrainedCfg:
@@ -46,19 +50,22 @@ class BackboneSpec:
     def create(self, **arguments: Any) -> Any:
         """Build the timm network, without its classifier."""
         try:
-            return timm.create_model(self.name, pretrained=self.pretrained, num_classes=0, **arguments)
+            network = timm.create_model(self.name, pretrained=self.pretrained, num_classes=0, **arguments)
         except OSError as error:
             raise InputError(f"cannot get the weights of backbone {self.name!r}: {error}") from error
         except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
             given = ", ".join(f"{name}={value}" for name, value in arguments.items() if value is not None)
             raise self.unsuitable(f"timm cannot build it with {given} ({error!r})") from error
+        return fuse_blocks(network, FUSED_DEVICES)
 
     def probe(self, network: nn.Module, image_size: int | None = None) -> Any:
-        """The network's output for one blank image. Its statistics and mode stay as they were."""
+        """The network's output, for its shapes only. Its statistics and mode stay as they were."""
         size, was_training = image_size or self.image_size, network.training
         try:
             with torch.no_grad():
-                return network.eval()(torch.zeros(1, 3, size, size))
+                with suppress(RuntimeError):  # an empty batch costs nothing, but some networks cannot reshape one
+                    return network.eval()(torch.zeros(0, 3, size, size))
+                return network(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError) as error:
             raise self.unsuitable(f"it fails on {size}-pixel images: {error}") from error
         finally:
@@ -78,6 +85,9 @@ class ConvBackbone(nn.Module):
         skip += spec.name.startswith("vgg")  # timm counts VGG's last pooling layer as a stage
         self.spec = spec
         self.net = spec.create(features_only=True, out_indices=tuple(range(-count - skip, -skip)), **arguments)
+        self.is_resnet = [name for name, _ in self.net.named_children()][:5] == [*STEM, "layer1"] and any(
+            isinstance(module, ResidualBlock) for module in self.net.modules()
+        )
         self.channels: list[int] = self.net.feature_info.channels()
         self.stride: int = self.net.feature_info.reduction()[-1]
         maps = spec.probe(self.net)
@@ -86,7 +96,13 @@ class ConvBackbone(nn.Module):
         self.grid: int = maps[-1].shape[-1]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self.net(images)
+        stages = [stage for name, stage in self.net.items() if name not in STEM] if self.is_resnet else []
+        if len(stages) < len(self.channels):
+            return self.net(images)
+        maps = [stem(self.net, images)]
+        for stage in stages:
+            maps = [*maps, stage(maps[-1])][-len(self.channels) :]
+        return maps
 
     def twin(self) -> Self:
         """The same parameters with separate running statistics, for inputs of another kind."""

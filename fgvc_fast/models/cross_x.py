@@ -14,6 +14,7 @@ from fgvc_fast.models.registry import register
 from fgvc_fast.models.se import GateOptions
 from fgvc_fast.nn import CrossSemanticLoss, DistillationLoss, MultiExcitation
 from fgvc_fast.nn.attention import Pool
+from fgvc_fast.nn.blocks import stem
 from fgvc_fast.validation import check_range
 
 
@@ -80,8 +81,8 @@ class CrossX(Model[CrossXOptions]):
 
     def levels(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's pooled parts [B, branches, C] and logits, the last stage first."""
-        *early, shallow_stage, deep_stage = self.backbone.net.values()
-        x, parts = images, []
+        *early, shallow_stage, deep_stage = self.backbone.residual_stages()
+        x, parts = stem(self.backbone.net, images), []
         for layer in early:
             x = layer(x)
         for (*blocks, last), gated in zip((shallow_stage, deep_stage), self.gated, strict=True):
@@ -92,8 +93,8 @@ class CrossX(Model[CrossXOptions]):
         shallow, deep = parts
         pooled = [global_pool(deep, "avg"), global_pool(shallow, self.options.shallow_pool)]
         if self.fusions:
-            fused = [fuse(s, d) for fuse, s, d in zip(self.fusions, shallow.unbind(1), deep.unbind(1), strict=True)]
-            pooled.append(torch.stack([global_pool(part, "avg") for part in fused], 1))
+            inputs = zip(self.fusions, shallow.unbind(1), deep.unbind(1), strict=True)
+            pooled.append(torch.stack([fuse(s, d, pool="avg") for fuse, s, d in inputs], 1))
         pooled = [self.by_branch(level) for level in pooled]
         return pooled, [classify(level.flatten(1)) for classify, level in zip(self.classifiers, pooled, strict=True)]
 

@@ -77,7 +77,5 @@ class CSE(Model[CSEOptions]):
             return global_pool(self.by_branch(torch.stack(sums, 1)).sum(1), self.pool)
         levels = [gate(x)[:, self.branches[0] :] for gate, x in zip(self.gates, stages, strict=True)]
         if inputs:
-            levels.append(
-                torch.stack([global_pool(fuse(shallow, deep), self.pool) for fuse, shallow, deep in inputs], 1)
-            )
+            levels.append(torch.stack([fuse(shallow, deep, pool=self.pool) for fuse, shallow, deep in inputs], 1))
         return torch.cat([self.by_branch(level).flatten(1) for level in levels], 1)

@@ -1,5 +1,9 @@
 """The fusion of two stages that Cross-X and CSE share."""
 
+import math
+from collections.abc import Sequence
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -12,6 +16,22 @@ def global_pool(x: Tensor, pool: Pool) -> Tensor:
     return x.mean((-2, -1)) if pool == "avg" else x.flatten(-2).max(-1).values
 
 
+def _window_counts(length: int, enlarged: int, like: Tensor) -> Tensor:
+    """[3, length]: how often each tap of a padded 3-tap filter meets each cell, once the axis is enlarged."""
+    cells = F.interpolate(torch.eye(length, device=like.device)[None], enlarged, mode="nearest")[0]
+    return torch.stack([cells[:, :-1].sum(1), cells.sum(1), cells[:, 1:].sum(1)])
+
+
+def window_means(x: Tensor, size: Sequence[int]) -> Tensor:
+    """[B, C, 3, 3]: the mean of what each tap of a padded 3×3 filter sees of `x`, enlarged to `size`."""
+    rows, columns = (_window_counts(length, enlarged, x) for length, enlarged in zip(x.shape[2:], size, strict=True))
+    counts = (rows[:, None, :, None] * columns[:, None]).flatten(2).flatten(0, 1)  # [9, H·W], exact in any dtype
+    # Scaled by a power of two, which keeps them exact and the sums within float16's range.
+    area = size[0] * size[1]
+    unit = 2 ** math.ceil(math.log2(area))
+    return ((counts / unit).to(x.dtype) @ x.flatten(2).mT * (unit / area)).mT.unflatten(2, (3, 3))
+
+
 class StageFusion(nn.Module):
     """Narrows the deeper map, enlarges it to the shallower one, adds them and smooths the sum."""
 
@@ -21,8 +41,14 @@ class StageFusion(nn.Module):
         self.smooth = nn.Conv2d(shallow_channels, shallow_channels, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(shallow_channels)
 
-    def forward(self, shallow: Tensor, deep: Tensor, *, with_inputs: bool = False) -> Tensor:
-        """The fused map, in the shallower one's shape. `with_inputs` adds the two maps to it again."""
-        total = shallow + F.interpolate(self.narrow(deep), shallow.shape[2:], mode="nearest")
+    def forward(self, shallow: Tensor, deep: Tensor, *, pool: Pool | None = None, with_inputs: bool = False) -> Tensor:
+        """The fused map, in the shallower one's shape, or pooled. `with_inputs` adds the two maps to it again."""
+        size = shallow.shape[2:]
+        if pool == "avg" and not (self.norm.training or with_inputs):
+            # With fixed statistics every step is linear, so the mean can come first and the convolutions see 3×3 maps.
+            total = window_means(shallow, size) + self.narrow(window_means(deep, size))
+            return self.norm(F.conv2d(total, self.smooth.weight)).flatten(1)
+        total = shallow + F.interpolate(self.narrow(deep), size, mode="nearest")
         fused = self.norm(self.smooth(total))
-        return fused + total if with_inputs else fused
+        fused = fused + total if with_inputs else fused
+        return fused if pool is None else global_pool(fused, pool)

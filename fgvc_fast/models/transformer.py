@@ -34,7 +34,7 @@ def _run_block(block: Block, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     attn = cast(Attention, block.attn)
     q, k, v = attn.qkv(block.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
     q, k = attn.q_norm(q), attn.k_norm(k)
-    mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    mixed = ops.self_attention(q, k, v).transpose(1, 2).flatten(2)
     x = x + block.drop_path1(block.ls1(attn.proj_drop(attn.proj(attn.norm(mixed)))))
     return x + block.drop_path2(block.ls2(block.mlp(block.norm2(x)))), q.detach(), k.detach()
 
@@ -106,7 +106,7 @@ class SelectiveTransformer(nn.Module):
         patches = self.patch_embed(images)
         positions = self._resize(self.positions, patches.shape[2:])
         patches = self.patch_norm(patches.flatten(2).mT) + positions.flatten(2).mT
-        x = self.norm_pre(self.dropout(torch.cat([self.prefix.expand(len(images), -1, -1), patches], 1)))
+        x = self.norm_pre(self.dropout(torch.cat([self.prefix.expand(images.shape[0], -1, -1), patches], 1)))
         queries, keys = [], []
         for block in list(self.blocks)[:-1]:
             x, q, k = _run_block(block, x)
@@ -118,7 +118,9 @@ class SelectiveTransformer(nn.Module):
         x, queries, keys = self._encode(images)
         if self.selection is not None:
             count = self.prefix.shape[1]
-            x = torch.cat([x[:, :count], x.take_along_dim(self.selection(queries, keys)[..., None] + count, 1)], 1)
+            selected = self.selection(queries, keys)[..., None] + count
+            # Not `take_along_dim`, which fixes the batch size of an exported model.
+            x = torch.cat([x[:, :count], x.gather(1, selected.expand(-1, -1, self.width))], 1)
         return self.norm(self.blocks[-1](x)[:, : self.outputs])
 
     def _patch_boxes(self, images: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Layers and losses that drop into any PyTorch model or training script."""
 
 from fgvc_fast.nn.attention import ECA, MultiExcitation, SplitAttention
+from fgvc_fast.nn.blocks import fuse_blocks
 from fgvc_fast.nn.losses import (
     ContrastiveLoss,
     CrossSemanticLoss,
@@ -32,4 +33,5 @@ __all__ = [
     "RankingLoss",
     "SplitAttention",
     "VectorBatchNorm",
+    "fuse_blocks",
 ]

@@ -63,10 +63,14 @@ class ECA(nn.Module):
             raise ValueError(f"kernel_size must be odd, got {kernel_size}")
         self.filter = nn.Parameter(torch.zeros(kernel_size))
 
+    def gate(self, means: Tensor) -> Tensor:
+        """The factors [B, C] for the channel means [B, C]."""
+        size = self.filter.shape[0]
+        # A sum over windows, since convolution libraries are slow on a single channel.
+        return (F.pad(means, (size // 2, size // 2)).unfold(1, size, 1) * self.filter).sum(2).sigmoid()
+
     def forward(self, x: Tensor) -> Tensor:
-        means = x.mean((2, 3))[:, None]  # [B, 1, C]
-        gate = F.conv1d(means, self.filter[None, None], padding=len(self.filter) // 2).sigmoid()
-        return x * gate[:, 0, :, None, None]
+        return x * self.gate(x.mean((2, 3))).to(x.dtype)[:, :, None, None]
 
 
 class SplitAttention(nn.Module):
@@ -91,12 +95,13 @@ class SplitAttention(nn.Module):
         self.excite = nn.Parameter(torch.zeros(groups * conv.out_channels, hidden))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.flatten(1)  # [C, K]
-        summary = self.squeeze(F.linear(x.mean((2, 3)), weight))
+        tokens = x.flatten(2).mT  # [B, HW, K]
+        weight = self.weight.flatten(1).to(x.dtype)  # [C, K]
+        # Not `mean`, whose backward pass would fill a whole map.
+        summary = self.squeeze(F.linear(tokens.sum(1) / tokens.shape[1], weight))
         # Unbounded, an unusual image gets a gain of up to `groups`, which compounds from block to block in eval mode.
         scores = (F.linear(summary, self.excite) / summary.shape[1] ** 0.5).tanh()
-        scores = scores.unflatten(1, (self.groups, 1, -1))  # [B, G, 1, C]
-        attention = (self.groups * scores.softmax(1)).to(x.dtype)
-        by_group = weight.T.to(x.dtype).contiguous().unflatten(0, (self.groups, -1))  # [G, K/G, C]
-        out = x.flatten(2).mT @ (attention * by_group).flatten(1, 2)  # [B, HW, K] @ [B, K, C]
+        attention = (self.groups * scores.unflatten(1, (self.groups, -1)).softmax(1)).to(x.dtype)  # [B, G, C]
+        by_group = weight.T.contiguous().unflatten(0, (self.groups, -1))  # [G, K/G, C]
+        out = tokens @ (attention[:, :, None] * by_group).flatten(1, 2)  # [B, HW, K] @ [B, K, C]
         return out.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)

@@ -1,0 +1,88 @@
+"""timm's residual blocks on fused kernels. Only their `forward` changes, never a weight or a name."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import torch
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import Tensor, nn
+
+from fgvc_fast.nn.conv_norm import conv_norm, is_plain
+from fgvc_fast.ops._backend import takes_reference
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def runs_fused(module: nn.Module, x: Tensor) -> bool:
+    """Whether `fuse_blocks` asked for it on this device. Exported and traced graphs keep to torch's own ops."""
+    if not isinstance(x, Tensor) or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return x.device.type in getattr(module, "fused_devices", ()) and not takes_reference("fused_batch_norm", x)
+
+
+def stem(net: Any, images: Tensor) -> Tensor:
+    """The layers of a timm ResNet before its first stage."""
+    if runs_fused(net, images):
+        return net.maxpool(conv_norm(net.conv1, net.bn1, images, act=net.act1))
+    return net.maxpool(net.act1(net.bn1(net.conv1(images))))
+
+
+def _drops_nothing(block: BasicBlock | Bottleneck) -> bool:
+    return not block.training or (block.drop_path is None and isinstance(block.drop_block, nn.Identity))
+
+
+def _shortcut(downsample: Any, x: Tensor) -> Tensor:
+    if downsample is None:
+        return x
+    if not is_plain(downsample, nn.Sequential) or len(downsample) < 2:
+        return downsample(x)
+    *pools, conv, norm = downsample
+    for pool in pools:
+        x = pool(x)
+    return conv_norm(conv, norm, x)
+
+
+class FusedBasicBlock(BasicBlock):
+    def forward(self, x: Tensor) -> Tensor:
+        if not (runs_fused(self, x) and _drops_nothing(self)):
+            return super().forward(x)
+        branch = self.aa(conv_norm(self.conv1, self.bn1, x, act=self.act1))
+        shortcut = _shortcut(self.downsample, x)
+        return conv_norm(self.conv2, self.bn2, branch, attention=self.se, residual=shortcut, act=self.act2)
+
+
+class FusedBottleneck(Bottleneck):
+    def forward(self, x: Tensor) -> Tensor:
+        if not (runs_fused(self, x) and _drops_nothing(self)):
+            return super().forward(x)
+        branch = conv_norm(self.conv1, self.bn1, x, act=self.act1)
+        branch = self.aa(conv_norm(self.conv2, self.bn2, branch, act=self.act2))
+        shortcut = _shortcut(self.downsample, x)
+        return conv_norm(self.conv3, self.bn3, branch, attention=self.se, residual=shortcut, act=self.act3)
+
+
+class FusedResNet(ResNet):
+    def forward_features(self, x: Tensor) -> Tensor:
+        if self.grad_checkpointing:
+            return super().forward_features(x)
+        return self.layer4(self.layer3(self.layer2(self.layer1(stem(self, x)))))
+
+
+_FUSED: dict[type, type] = {BasicBlock: FusedBasicBlock, Bottleneck: FusedBottleneck, ResNet: FusedResNet}
+
+
+def fuse_blocks(model: Network, devices: Collection[str] = ("cpu", "cuda")) -> Network:
+    """Make every timm ResNet or ResNeXt block in `model` use `fused_batch_norm`, in place, and return the model.
+
+    Its weights, state-dict keys and results stay as they were. Layers that the op does not cover, such as other norms
+    or those with hooks, run as before.
+
+    Args:
+        model: Any module.
+        devices: The kinds of device on which to fuse. `()` turns fusion off again.
+    """
+    for module in model.modules():
+        module.__class__ = _FUSED.get(type(module), type(module))
+        if type(module) in _FUSED.values() or hasattr(module, "feature_info"):  # timm's feature networks hold the stem
+            vars(module)["fused_devices"] = tuple(devices)
+    return model
