@@ -66,6 +66,7 @@ class TrainConfig:
         dataset: Whose settings the recipe uses, where they differ. Without it, told from the data's layout.
         backbone: A timm name such as resnet50.tv_in1k. Without it, the paper's.
         pretrained: Start from the backbone's published weights.
+        frozen_stages: The weights of this many of the backbone's first stages, and of its stem, do not train.
         image_size: Side of the square that the model sees.
         image_scales: Training passes through these shares of image_size in equal stretches, as in [0.5, 0.75, 1].
         resize_ratio: Images are resized to image_size times this, then cropped.
@@ -110,6 +111,7 @@ class TrainConfig:
 
     backbone: str | None = None
     pretrained: bool = True
+    frozen_stages: int = 0
     image_size: int = DEFAULT_IMAGE_SIZE
     image_scales: tuple[float, ...] = (1.0,)
     resize_ratio: float = 1.34
@@ -152,6 +154,7 @@ class TrainConfig:
         )
         check_range(1, 4, resize_ratio=self.resize_ratio)
         check_range(0, lr=self.lr, head_lr=self.head_lr, weight_decay=self.weight_decay, workers=self.workers)
+        check_range(0, 3, frozen_stages=self.frozen_stages)
         check_range(0, 2**32 - 1, seed=self.seed)
         check_range(1e-6, clip_grad_norm=self.clip_grad_norm, decay_every=self.decay_every)
         check_range(0, 1, warmup=self.warmup, decay_factor=self.decay_factor)

@@ -1,7 +1,5 @@
 """python -m benchmarks.ops [--ops '[npair_loss]'] [--shape '{batch: 32, branches: 2, depth: 512}'] [--output FILE]"""
 
-import json
-import re
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
@@ -13,31 +11,8 @@ from benchmarks.ops import machine, report, sweep
 from benchmarks.ops.measure import measure, prepare
 from benchmarks.ops.problems import PROBLEMS
 from fgvc_fast.allocator import keep_freed_memory
-from fgvc_fast.config import TrainConfig
-from fgvc_fast.engine.environment import versions
-from fgvc_fast.engine.runtime import Runtime
-from fgvc_fast.ops import build_info
 
 FORMAT_VERSION = 1
-
-
-def _environment(device: str, dtypes: tuple[str, ...]) -> dict[str, Any]:
-    hardware = Runtime.choose(TrainConfig(device=device)).describe()
-    return {
-        **{key: hardware[key] for key in ("device", "hardware", "threads")},
-        "instruction_set": build_info()["instruction set"],
-        "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
-        "versions": versions(),
-        "copy_bytes_per_second": machine.copy_rate(device),
-        "operations_per_second": {d: machine.matrix_rate(device, getattr(torch, d)) for d in dtypes},
-    }
-
-
-def _write(path: Path, header: dict[str, Any], records: list[dict[str, Any]]) -> None:
-    """A record per line, with four significant digits."""
-    rows = ",\n".join(json.dumps(record) for record in records)
-    text = f'{json.dumps(header)[:-1]}, "records": [\n{rows}\n]}}\n'
-    path.write_text(re.sub(r"\d+\.\d{6,}(e-\d+)?", lambda number: f"{float(number[0]):.4g}", text))
 
 
 def main(
@@ -82,7 +57,7 @@ def main(
         for workload in workloads:
             prepare(workload, device, baselines)
         return
-    header = {"format_version": FORMAT_VERSION, "seed": seed, **_environment(device, dtypes)}
+    header = {"format_version": FORMAT_VERSION, "seed": seed, **machine.describe(device, dtypes)}
     print(report.describe_machine(header), report.DETAIL_HEADER, sep="\n\n")
     records = []
     for workload in workloads:
@@ -93,7 +68,7 @@ def main(
             continue
         print(report.detail_row(records[-1]), flush=True)
         if output:
-            _write(output, header, records)
+            report.write_results(output, header, records)
     if baselines and records:
         print("", report.summary_table(records), sep="\n")
     if len(records) < len(workloads):

@@ -52,10 +52,10 @@ def mutual_channel_loss(
     return F.cross_entropy(logits.float(), target), (1 - coverage / sizes).mean()
 
 
-def bilinear_pool(x: Tensor, y: Tensor | None = None) -> Tensor:
+def bilinear_pool(x: Tensor, y: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     left, right = x.flatten(2), (x if y is None else y).flatten(2)
     gram = (left @ right.mT).flatten(1) / left.shape[2]
-    return F.normalize(gram.sign() * (gram.abs() + 1e-5).sqrt())
+    return F.normalize(gram.sign() * (gram.abs() + eps).sqrt())
 
 
 class OneProductBackward(torch.autograd.Function):

@@ -7,9 +7,15 @@ import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn import functional as F
+
+from fgvc_fast.config import TrainConfig
+from fgvc_fast.engine.environment import versions
+from fgvc_fast.engine.runtime import Runtime
+from fgvc_fast.ops import build_info
 
 Call = Callable[[], object]
 SAMPLE_SECONDS = 0.01  # short calls are repeated for this long, and averaged
@@ -25,17 +31,21 @@ def _seconds(call: Call, repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def time_interleaved(calls: dict[str, Call], device: str, budget: float = 0.6) -> dict[str, list[float]]:
-    """The quartiles of each call's seconds. The calls take turns, so that a noisy moment costs all of them alike."""
+def time_interleaved(
+    calls: dict[str, Call], device: str, budget: float = 0.6, turns: tuple[int, int] = (3, 7)
+) -> dict[str, list[float]]:
+    """The quartiles of each call's seconds. The calls take turns, so that a noisy moment costs all of them alike.
+
+    Each gets `turns[0]`, one that is near the fastest `turns[1]`, and a cheap one up to 15.
+    """
     estimates = {name: _seconds(call, 1, device) for name, call in calls.items()}
     fastest = min(estimates.values())
     repeats = {name: max(int(SAMPLE_SECONDS / estimate), 1) for name, estimate in estimates.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(15):
         for name, call in calls.items():
-            # After three turns, a side goes on only while it is cheap or close.
             spent = turn * estimates[name] * repeats[name]
-            if turn < 3 or spent < budget / len(calls) or (turn < 7 and estimates[name] < 3 * fastest):
+            if turn < turns[0] or spent < budget / len(calls) or (turn < turns[1] and estimates[name] < 3 * fastest):
                 samples[name].append(_seconds(call, repeats[name], device))
     return {name: statistics.quantiles(values, method="inclusive") for name, values in samples.items()}
 
@@ -101,3 +111,16 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
         seconds = min(seconds, 3 * _best_seconds(calls, device))
         matmul.fp32_precision = previous
     return 2 * side**3 / seconds
+
+
+def describe(device: str, dtypes: tuple[str, ...]) -> dict[str, Any]:
+    """The hardware, its ceilings and the versions."""
+    hardware = Runtime.choose(TrainConfig(device=device)).describe()
+    return {
+        **{key: hardware[key] for key in ("device", "hardware", "threads")},
+        "instruction_set": build_info()["instruction set"],
+        "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
+        "versions": versions(),
+        "copy_bytes_per_second": copy_rate(device),
+        "operations_per_second": {d: matrix_rate(device, getattr(torch, d)) for d in dtypes},
+    }

@@ -1,6 +1,9 @@
 """Tables from the benchmark's records."""
 
+import json
 import math
+import re
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -122,3 +125,10 @@ def summary_table(records: list[Record]) -> str:
         figures = f"{forward:.1f}× | {step:.2f}× | {worst:.2f}× | {share:.0%} | {extra:.1f}"
         lines.append(f"| `{op}` | {len(group)} | {figures} | {_verdict(op, group, step, share)} |")
     return "\n".join(lines)
+
+
+def write_results(path: Path, header: dict[str, Any], records: list[dict[str, Any]]) -> None:
+    """A record per line, with four significant digits."""
+    rows = ",\n".join(json.dumps(record) for record in records)
+    text = f'{json.dumps(header)[:-1]}, "records": [\n{rows}\n]}}\n'
+    path.write_text(re.sub(r"\d+\.\d{6,}(e-\d+)?", lambda number: f"{float(number[0]):.4g}", text))

@@ -27,6 +27,8 @@ class TrainStep:
         objective.train().zero_grad()
         objective.updates_itself = False
         objective.model.backbone.requires_grad_(not phase.freeze_backbone)
+        for parameter in objective.model.spec.backbone.early_parameters(objective.model.backbone, config.frozen_stages):
+            parameter.requires_grad_(False)
         self.parameters = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
         self.optimizer = create_optimizer(objective.model, config, phase)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]

@@ -29,14 +29,19 @@ def _is_plain_vit(vit: nn.Module) -> bool:
     )
 
 
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mixed values, and what the rollout needs in place of the attention map."""
+    return ops.self_attention(queries, keys, values), queries.detach(), keys.detach()
+
+
 def _run_block(block: Block, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """timm's block, also returning its queries and keys [B, heads, T, d]."""
     attn = cast(Attention, block.attn)
     q, k, v = attn.qkv(block.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-    q, k = attn.q_norm(q), attn.k_norm(k)
-    mixed = ops.self_attention(q, k, v).transpose(1, 2).flatten(2)
+    mixed, q, k = _attend(attn.q_norm(q), attn.k_norm(k), v)
+    mixed = mixed.transpose(1, 2).flatten(2)
     x = x + block.drop_path1(block.ls1(attn.proj_drop(attn.proj(attn.norm(mixed)))))
-    return x + block.drop_path2(block.ls2(block.mlp(block.norm2(x)))), q.detach(), k.detach()
+    return x + block.drop_path2(block.ls2(block.mlp(block.norm2(x)))), q, k
 
 
 class SelectiveTransformer(nn.Module):

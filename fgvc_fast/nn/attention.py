@@ -94,14 +94,18 @@ class SplitAttention(nn.Module):
         )
         self.excite = nn.Parameter(torch.zeros(groups * conv.out_channels, hidden))
 
+    def attend(self, means: Tensor) -> Tensor:
+        """The branches' weights [B, G, C], which average 1, for the channel means [B, C] of their sum."""
+        summary = self.squeeze(means)
+        # Unbounded, an unusual image gets a gain of up to `groups`, which compounds from block to block in eval mode.
+        scores = (F.linear(summary, self.excite) / summary.shape[1] ** 0.5).tanh()
+        return self.groups * scores.unflatten(1, (self.groups, -1)).softmax(1)
+
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(2).mT  # [B, HW, K]
         weight = self.weight.flatten(1).to(x.dtype)  # [C, K]
         # Not `mean`, whose backward pass would fill a whole map.
-        summary = self.squeeze(F.linear(tokens.sum(1) / tokens.shape[1], weight))
-        # Unbounded, an unusual image gets a gain of up to `groups`, which compounds from block to block in eval mode.
-        scores = (F.linear(summary, self.excite) / summary.shape[1] ** 0.5).tanh()
-        attention = (self.groups * scores.unflatten(1, (self.groups, -1)).softmax(1)).to(x.dtype)  # [B, G, C]
+        attention = self.attend(F.linear(tokens.sum(1) / tokens.shape[1], weight)).to(x.dtype)
         by_group = weight.T.contiguous().unflatten(0, (self.groups, -1))  # [G, K/G, C]
         out = tokens @ (attention[:, :, None] * by_group).flatten(1, 2)  # [B, HW, K] @ [B, K, C]
         return out.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)

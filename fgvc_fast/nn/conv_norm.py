@@ -15,7 +15,7 @@ from fgvc_fast.ops._layout import is_channels_last
 MIN_GROUP_WIDTH = 16  # oneDNN's kernels for narrower groups leave most of each vector empty
 MIN_PRODUCT_WIDTH = 256  # from here up, a bfloat16 1×1 convolution finds its weight's gradient sooner as a product
 
-# Whether oneDNN can apply a bias, a residual and ReLU while it writes a convolution's result, by dtype.
+# Whether oneDNN can apply a bias and a residual while it writes a convolution's result, by dtype.
 _CAN_FOLD = (
     {torch.float32: True, torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported()}
     if torch.backends.mkldnn.is_available()
@@ -82,7 +82,7 @@ def _convolve(conv: Any, x: Tensor) -> Tensor:
     return F.conv2d(x, weight, conv.bias, conv.stride, conv.padding, conv.dilation, groups)
 
 
-def _folded(conv: Any, norm: Any, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+def _folded(conv: Any, norm: Any, x: Tensor, residual: Tensor | None) -> Tensor:
     """Inference in one pass. Folding costs about as much as autocast's copy of the weight, so nothing is kept."""
     dtype = _cpu_dtype(x)
     scale = norm.weight.float() * torch.rsqrt(norm.running_var.float() + norm.eps)
@@ -91,11 +91,9 @@ def _folded(conv: Any, norm: Any, x: Tensor, residual: Tensor | None, relu: bool
     x = x.to(dtype)
     arguments = (weight, bias.to(dtype), conv.padding, conv.stride, conv.dilation, groups)
     if residual is None:
-        return torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, "relu" if relu else "none", [], "")
+        return torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, "none", [], "")
     residual = residual.to(dtype, memory_format=torch.channels_last)
-    return torch.ops.mkldnn._convolution_pointwise.binary(
-        x, residual, *arguments, "add", None, "relu" if relu else None, [], None
-    )
+    return torch.ops.mkldnn._convolution_pointwise.binary(x, residual, *arguments, "add", None, None, [], None)
 
 
 def conv_norm(
@@ -117,7 +115,7 @@ def conv_norm(
         x = x if attention is None else attention(x)
         x = x if residual is None else x + residual
     elif inferring and gate is None and _is_cpu_conv(conv, x) and is_channels_last(x) and _CAN_FOLD.get(_cpu_dtype(x)):
-        x = _folded(conv, norm, x, residual, relu)
+        x, relu = _folded(conv, norm, x, residual), False  # oneDNN's own ReLU would turn NaN into 0
     else:
         x = ops.fused_batch_norm(
             _convolve(conv, x),

@@ -38,7 +38,11 @@ def train_pass(model, x):
     torch.manual_seed(1)
     out = model(x)
     gradients = torch.autograd.grad(out.float().square().sum(), list(model.parameters()))
-    return out, torch.cat([each.flatten() for each in gradients]), torch.cat([b.flatten() for b in model.buffers()] or [out])
+    return (
+        out,
+        torch.cat([each.flatten() for each in gradients]),
+        torch.cat([b.flatten() for b in model.buffers()] or [out]),
+    )
 
 
 def ops_in(call):

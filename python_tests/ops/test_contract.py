@@ -223,11 +223,11 @@ def test_hooks_may_change_the_strides_and_dtypes_of_saved_tensors(case, channels
     torch.testing.assert_close(actual, run(case, arguments), rtol=0, atol=0)
 
 
-# Like torch's own `sqrt` and `relu`, these two need their result for the backward pass.
-KEEP_THEIR_RESULT = [case for case in DIFFERENTIABLE if case.op == "bilinear_pool" or "True-gate-relu" in case.name]
+# Like torch's own `sqrt` and `relu`, these may need their result for the backward pass.
+KEEP_THEIR_RESULT = [case for case in DIFFERENTIABLE if case.op == "bilinear_pool" or "relu" in case.options]
 
 
-@pytest.mark.parametrize("case", KEEP_THEIR_RESULT, ids=str)
+@pytest.mark.parametrize("case", [case for case in KEEP_THEIR_RESULT if case.options != {"relu": True}], ids=str)
 def test_changing_a_result_that_the_gradient_needs_raises(case):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         run(lambda *args: case(*args).mul_(2), case.arguments())

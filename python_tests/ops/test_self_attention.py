@@ -6,7 +6,9 @@ from fgvc_fast import ops
 from .cases import assert_matches_reference, run
 from .test_contract import RecordCalls, scattered
 
-pytestmark = pytest.mark.skipif(torch.cpu.get_capabilities().get("amx_bf16", False), reason="torch's kernel runs on AMX")
+pytestmark = pytest.mark.skipif(
+    torch.cpu.get_capabilities().get("amx_bf16", False), reason="torch's kernel runs on AMX"
+)
 
 
 def heads(*shape, dtype=torch.float32):

@@ -1,0 +1,1 @@
+"""Whole training steps and inference, against PyTorch."""
