@@ -7,6 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import fgvc_fast
+from fgvc_fast import cli
+
 # For `benchmarks`. Last, so that an installed fgvc_fast wins over a source tree without its extension.
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -20,10 +23,22 @@ if not torch.cuda.is_available():
     # Triton reads this on import, and then runs kernels on CPU tensors.
     os.environ["TRITON_INTERPRET"] = "1"
 
+TINY = {
+    "transfg": {"backbone": "test_vit"},
+    "trs_deit": {"backbone": "test_vit"},
+    "baran": {"backbone": "resnet14t", "cardinality": 2, "group_width": 4, "resnext29": True, "channels": 16},
+}
+
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _untouched_allocator(monkeypatch):
+    """The command's settings of the allocator would outlast a test that calls it."""
+    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -57,3 +72,19 @@ def data_dir():
     if "FGVC_FAST_TEST_DATA" not in os.environ:
         pytest.skip("needs real photographs: set FGVC_FAST_TEST_DATA")
     return Path(os.environ["FGVC_FAST_TEST_DATA"])
+
+
+@pytest.fixture
+def tiny():
+    """Builds a model with 5 classes on a very small backbone with random weights."""
+
+    def build(name, num_classes=5, **options):
+        options = {"backbone": "test_resnet", "image_size": 64, **TINY.get(name, {}), **options}
+        model = fgvc_fast.create_model(name, num_classes, pretrained=False, **options)
+        # Residual branches and new gates start at zero, which would hide the layers behind them from the tests.
+        for parameter in model.parameters():
+            if not parameter.any():
+                parameter.data.normal_(std=0.2)
+        return model
+
+    return build

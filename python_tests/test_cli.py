@@ -18,7 +18,6 @@ from fgvc_fast.validation import InputError, build_settings
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)  # it would outlast the test
 
 
 def test_help_does_not_import_torch():

@@ -82,8 +82,7 @@ def test_a_kill_between_the_last_files_costs_no_step(train, during_step, monkeyp
     assert outcome(train(out=RUN)) == outcome(whole)
 
 
-def test_ctrl_c_saves_and_a_second_one_does_not_wait(train, during_step, monkeypatch, caplog):
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+def test_ctrl_c_saves_and_a_second_one_does_not_wait(train, during_step, caplog):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     during_step(1, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

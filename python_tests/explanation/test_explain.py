@@ -20,7 +20,6 @@ GREY, RED = (120, 120, 120), (255, 0, 0)
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
 
 
 @pytest.fixture

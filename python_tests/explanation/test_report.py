@@ -54,8 +54,7 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture
-def copied(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+def copied(run, tmp_path):
     return shutil.copytree(run, tmp_path / run.name)
 
 

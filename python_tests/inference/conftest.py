@@ -1,15 +1,12 @@
 import pytest
 
-from fgvc_fast import cli
 from fgvc_fast.data.builtin import draw_bird
 from fgvc_fast.models import save
-from python_tests.models.conftest import tiny  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)  # it would outlast the test
 
 
 @pytest.fixture
@@ -25,7 +22,7 @@ def photos(tmp_path):
 
 
 @pytest.fixture
-def model(tiny):  # noqa: F811
+def model(tiny):
     """A model with awkward class names, also saved as `model.safetensors`."""
     model = tiny("se").eval()
     model.classes = ["F/A-18", "=1+1", 'say "hi", twice', "麻雀", "\x1b[2Jwiped\nline"]

@@ -1,1 +1,0 @@
-from python_tests.models.conftest import tiny  # noqa: F401
