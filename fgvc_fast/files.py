@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Where files go, and how they appear whole or not at all."""
 
 import os
 import secrets
@@ -7,6 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_PREFIX = ".partial-"
+
+
+def user_cache(name: str) -> Path:
+    """The folder for our files of one kind in the user's cache."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "fgvc_fast", name)
 
 
 def _flush(path: Path) -> None:

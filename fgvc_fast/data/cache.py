@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import os
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -20,6 +18,7 @@ from fgvc_fast.data.dataset import Sample
 from fgvc_fast.data.pack import FORMAT_VERSION, KEY_BYTES, DamagedPack, Pack, Picture, write_pack
 from fgvc_fast.data.read_ahead import read_ahead
 from fgvc_fast.data.transforms import Preprocessing
+from fgvc_fast.devices import usable_cores
 from fgvc_fast.files import atomic_write
 from fgvc_fast.validation import InputError
 
@@ -120,8 +119,7 @@ def _read_all(read: Callable[[int], Picture], count: int) -> Generator[Picture, 
             return str(error)  # the error's traceback would keep the half-decoded picture alive
 
     faults = []
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = min(cores, MAX_DECODERS)
+    threads = min(usable_cores(), MAX_DECODERS)
     outcomes = read_ahead(attempt, range(count), threads, 4 * threads)
     for outcome in tqdm(outcomes, "reading images", count, leave=False, disable=None):
         if isinstance(outcome, str):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fgvc_fast.data.pack import DamagedPack, Pack
-from fgvc_fast.files import PARTIAL_PREFIX
+from fgvc_fast.files import PARTIAL_PREFIX, user_cache
 from fgvc_fast.validation import InputError
 
 SUFFIX = ".fgvcpack"
@@ -40,8 +40,7 @@ class CacheFolder:
     """
 
     def __init__(self, path: Path | None = None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fgvc_fast", "images")
-        self.path = Path(os.path.expanduser(path or os.environ.get("FGVC_FAST_CACHE") or default))
+        self.path = Path(os.path.expanduser(path or os.environ.get("FGVC_FAST_CACHE") or user_cache("images")))
 
     def create(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)  # the pictures may be private

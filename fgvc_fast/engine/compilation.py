@@ -11,6 +11,7 @@ import torch
 
 from fgvc_fast import ops
 from fgvc_fast.config import TrainConfig
+from fgvc_fast.files import user_cache
 from fgvc_fast.models import Objective
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -39,7 +40,7 @@ def compiler_settings(config: TrainConfig) -> Iterator[None]:
         # Torch's own choice is a temporary folder, which a cluster empties before the job that resumes. The images'
         # cache would not do either: users may share it, and this one holds code.
         if cache_dir() == default_cache_dir():
-            folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "fgvc_fast", "compiled")
+            folder = user_cache("compiled")
             with suppress(OSError):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):

@@ -12,9 +12,10 @@ import torch
 from fgvc_fast.config import Precision, TrainConfig
 from fgvc_fast.data import DataSet, ImageSet, Sample, list_dataset, read_dataset
 from fgvc_fast.data.readers import Source
+from fgvc_fast.devices import memory_advice
 from fgvc_fast.engine.folder import stored_data
 from fgvc_fast.engine.result import read_config
-from fgvc_fast.engine.runtime import Runtime, memory_advice
+from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.engine.scoring import STANDARD, Score, judge, procedures_of
 from fgvc_fast.engine.selection import with_watched_split
 from fgvc_fast.models import Model, load

@@ -13,6 +13,7 @@ import torch
 from fgvc_fast import recipes
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import DataSet, EpochSampler, ImageSet, read_dataset
+from fgvc_fast.devices import memory_advice
 from fgvc_fast.engine.checkpoint import Checkpoint, Identity, data_digest
 from fgvc_fast.engine.compilation import compiler_settings
 from fgvc_fast.engine.environment import describe_environment, notes_on_run
@@ -22,7 +23,7 @@ from fgvc_fast.engine.metrics import MetricsLog, check_tensorboard
 from fgvc_fast.engine.progress import Progress
 from fgvc_fast.engine.ranks import Ranks
 from fgvc_fast.engine.result import Result
-from fgvc_fast.engine.runtime import Runtime, memory_advice
+from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.engine.scoring import STANDARD, Score, judge, procedures_of
 from fgvc_fast.engine.selection import Selection, best_epoch, reported_split, with_watched_split
 from fgvc_fast.models import Model, create_model, save

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,11 +11,10 @@ import nvtx
 import torch
 
 from fgvc_fast.config import TrainConfig
-from fgvc_fast.devices import open_device
+from fgvc_fast.devices import open_device, usable_cores
 from fgvc_fast.engine.ranks import launched_by_torchrun
 
 MAX_DEFAULT_WORKERS = 8
-ALLOCATION_FAILURES = ("out of memory", "can't allocate memory")  # in the words of the GPUs' and the CPU's allocators
 
 
 def nvtx_range(name: str) -> AbstractContextManager[object]:
@@ -41,17 +39,6 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-@contextmanager
-def memory_advice(advice: str) -> Iterator[None]:
-    """Turn a failed allocation into a `MemoryError` that gives `advice`."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error) for w in ALLOCATION_FAILURES):
-            raise MemoryError(f"out of memory; {advice}") from error
-        raise
-
-
 @dataclass(frozen=True)
 class Runtime:
     """Where and how a run computes. `dtype` is that of convolutions and matrix products."""
@@ -68,8 +55,7 @@ class Runtime:
         device = _device_of_rank(config.device)
         on_gpu = device.type == "cuda"
         compile = on_gpu if config.compile is None else config.compile
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        spare_cores = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, 0)
+        spare_cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, 0)
         default_workers = min(spare_cores, MAX_DEFAULT_WORKERS) if device.type != "cpu" else 0
         return cls(
             device,

@@ -12,11 +12,10 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from fgvc_fast.data import read_image, upright_rgb
+from fgvc_fast.devices import memory_advice
 from fgvc_fast.explanation.drawing import Box, draw
-from fgvc_fast.inference.batches import Images, evaluating, list_sources
+from fgvc_fast.inference.batches import Images, evaluating, finite, list_sources, read_source
 from fgvc_fast.models import Model
-from fgvc_fast.text import printable
 from fgvc_fast.validation import InputError, check_name
 
 logger = logging.getLogger("fgvc_fast")
@@ -75,18 +74,14 @@ def _stretch(heat: Tensor) -> Tensor:
 
 
 def _explain_one(model: Model[Any], source: Path | Image.Image, label: str | None) -> Explanation:
-    path = source if isinstance(source, Path) else None
-    try:
-        photograph = read_image(source) if isinstance(source, Path) else upright_rgb(source)
-    except InputError as error:
+    path, photograph = read_source(source)
+    if isinstance(photograph, InputError):
         with tqdm.external_write_mode():
-            logger.warning(printable(error))
-        return Explanation(path, error=str(error))
+            logger.warning(photograph)
+        return Explanation(path, error=str(photograph))
     images = model.preprocessing(photograph)[None].to(next(model.parameters()))
-    with evaluating(model), torch.no_grad():
-        logits = model(images)[0].float()
-        if not logits.isfinite().all():
-            raise FloatingPointError("the model's output is not finite")
+    with evaluating(model), torch.no_grad(), memory_advice("use a device with more"):
+        logits = finite(model(images)[0])
         target = int(logits.argmax()) if label is None else model.classes.index(label)
         evidence = model.evidence(images, torch.tensor([target], device=images.device))
     seen = model.preprocessing.window(photograph.size)

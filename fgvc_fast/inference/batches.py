@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from fgvc_fast.data import Preprocessing, find_images, read_image, upright_rgb
 from fgvc_fast.data.read_ahead import read_ahead
+from fgvc_fast.devices import memory_advice
 from fgvc_fast.models import Model
-from fgvc_fast.text import printable
 from fgvc_fast.validation import InputError, check_range
 
 logger = logging.getLogger("fgvc_fast")
@@ -65,17 +65,30 @@ def list_sources(images: Images) -> Iterable[Path | Image.Image]:
     return list(_expand(given)) if isinstance(given, Sized) else _expand(given)
 
 
+def read_source(source: Path | Image.Image) -> tuple[Path | None, Image.Image | InputError]:
+    """The file, if it is one, and its upright RGB picture or else why that cannot be read."""
+    path = source if isinstance(source, Path) else None
+    try:
+        return path, read_image(source) if isinstance(source, Path) else upright_rgb(source)
+    except InputError as error:
+        return path, error
+
+
+def finite(outputs: Tensor) -> Tensor:
+    """A model's outputs as float32 on the CPU, unless it is broken."""
+    outputs = outputs.float().cpu()
+    if not outputs.isfinite().all():
+        raise FloatingPointError("the model's output is not finite")
+    return outputs
+
+
 def _crops(sources: Iterable[Path | Image.Image], preprocessing: Preprocessing, ahead: int) -> Iterator[Outcome]:
     """uint8 crops in order, with threads working on the next files."""
     crop = preprocessing.transform()
 
     def read(source: Path | Image.Image) -> Outcome:
-        path = source if isinstance(source, Path) else None
-        try:
-            picture = read_image(source) if isinstance(source, Path) else upright_rgb(source)
-        except InputError as error:
-            return Outcome(path, error)
-        return Outcome(path, crop(preprocessing.resize(picture)))
+        path, picture = read_source(source)
+        return Outcome(path, picture if isinstance(picture, InputError) else crop(preprocessing.resize(picture)))
 
     # A picture is read at once, since its owner may reuse the object, as Pillow does for an animation's frames.
     jobs = (source if isinstance(source, Path) else read(source) for source in sources)
@@ -85,14 +98,8 @@ def _crops(sources: Iterable[Path | Image.Image], preprocessing: Preprocessing, 
 def _compute(model: Model[Any], function: Callable[[Tensor], Tensor], crops: list[Tensor]) -> Tensor:
     weight = next(model.parameters())
     normalize = model.preprocessing.normalizer().to(weight.device)
-    try:
-        with evaluating(model), torch.no_grad():
-            outputs = function(normalize(torch.stack(crops).to(weight.device)).to(weight.dtype)).float().cpu()
-    except torch.OutOfMemoryError:
-        raise MemoryError("the device is out of memory; lower batch_size") from None
-    if not outputs.isfinite().all():
-        raise FloatingPointError("the model's output is not finite")
-    return outputs
+    with evaluating(model), torch.no_grad(), memory_advice("lower batch_size"):
+        return finite(function(normalize(torch.stack(crops).to(weight.device)).to(weight.dtype)))
 
 
 def apply_to_images(
@@ -115,7 +122,7 @@ def apply_to_images(
                 bar.clear()  # the caller may print
                 for path, value in batch:
                     if isinstance(value, InputError):
-                        logger.warning(printable(value))
+                        logger.warning(value)
                     yield Outcome(path, value if isinstance(value, InputError) else next(rows))
                 bar.refresh()
 

@@ -120,6 +120,12 @@ def test_a_tensor_is_refused(model):
         fgvc_fast.predict(model, torch.zeros(1, 3, 64, 64))
 
 
+def test_running_out_of_memory_names_the_setting_to_change(model, photos):
+    model.forward = lambda _: torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(MemoryError, match="lower batch_size"):
+        fgvc_fast.predict(model, photos)
+
+
 def test_a_broken_model_gives_no_answer(model, photos):
     model.classifier.bias.data[2] = torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
