@@ -39,6 +39,12 @@ def check_range(low: float, high: float = math.inf, **values: float | None) -> N
             raise InputError(f"{name} must be {wanted}, got {value}")
 
 
+def check_format(header: Mapping[str, Any], newest: int) -> None:
+    """Refuse a stored file that a later release wrote."""
+    if header["format_version"] > newest:
+        raise InputError(f"its format {header['format_version']} is newer than this fgvc_fast reads; upgrade")
+
+
 def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str) -> Settings:
     """Make the dataclass `schema` from plain values, checking names and types."""
     if not isinstance(values, Mapping):

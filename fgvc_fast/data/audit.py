@@ -41,7 +41,7 @@ def audit(dataset: DataSet) -> Report:
     faults += [str(error) for error in digests.values() if isinstance(error, InputError)]
     notes = list(dataset.notes) if dataset.train else [*dataset.notes, "there is no training split"]
     # Published results include the official sets' few duplicates, so nobody should remove them.
-    conflicts = faults if dataset.name == "other" else notes
+    conflicts = notes if dataset.is_published else faults
     for group in alike([place for place in everything if isinstance(digests[place.sample], bytes)], digests.get):
         if crosses_splits(group):
             conflicts.append(f"one picture is in several splits: {describe(group, dataset)}")

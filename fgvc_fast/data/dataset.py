@@ -77,6 +77,11 @@ class DataSet:
         return cls(name, list(classes), splits.get("train", []), held_out, list(notes))
 
     @property
+    def is_published(self) -> bool:
+        """Whether the splits are ones that others report on, and so must stay whole."""
+        return self.name != "other"
+
+    @property
     def splits(self) -> dict[str, list[Sample]]:
         """Every split that has images, from training to test."""
         return ({"train": self.train} if self.train else {}) | self.held_out

@@ -56,12 +56,16 @@ def read_dataset(source: Source, holdout: float | None = None) -> DataSet:
         holdout: Share of the training images to score on, in place of the data's own held-out splits. Data that
             have none get `DEFAULT_HOLDOUT`.
     """
-    dataset = list_dataset(source)
+    return prepare_splits(list_dataset(source), holdout)
+
+
+def prepare_splits(dataset: DataSet, holdout: float | None = None) -> DataSet:
+    """What `read_dataset` makes of the images that `list_dataset` gave."""
     if not dataset.train:
         raise InputError(f"the data have no training split, only {' and '.join(dataset.held_out)}")
     if holdout:
         dataset = replace(dataset, held_out={})
     checks.refuse(dataset)
     if dataset.held_out:
-        return checks.without_copies(dataset, keep=dataset.name != "other")
+        return checks.without_copies(dataset, keep=dataset.is_published)
     return checks.without_copies(dataset.with_holdout(holdout or DEFAULT_HOLDOUT))

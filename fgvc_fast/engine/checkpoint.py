@@ -1,9 +1,8 @@
 """The state of an unfinished run: one safetensors file with a JSON header. Reading it runs no code from it."""
 
-import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from fgvc_fast import __version__
 from fgvc_fast.config import MACHINE_SETTINGS, TrainConfig
-from fgvc_fast.data import Sample
 from fgvc_fast.engine.folder import CHECKPOINT_FILE, plain_settings
 from fgvc_fast.engine.progress import Tally
 from fgvc_fast.models.saved import read_tensors, write_tensors
@@ -22,19 +20,6 @@ from fgvc_fast.validation import InputError
 HEADER_KEY = "fgvc_fast_checkpoint"
 FORMAT_VERSION = 1
 TENSOR_GROUPS = ("objective", "optimizer", "best")
-
-
-def data_digest(classes: list[str], *splits: list[Sample]) -> str:
-    """Recognises the same data in another place, by their classes, labels, and files' names and sizes."""
-    digest = hashlib.sha256(ascii([classes, *map(len, splits)]).encode())
-    for samples in splits:
-        for sample in samples:
-            facts: list[object] = [sample.label]
-            if isinstance(sample.source, Path):
-                with suppress(OSError):  # the loader names missing files
-                    facts += [sample.source.name, sample.source.stat().st_size]
-            digest.update(ascii(facts).encode())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -10,14 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from fgvc_fast.config import Precision, TrainConfig
-from fgvc_fast.data import DataSet, ImageSet, Sample, list_dataset, read_dataset
-from fgvc_fast.data.readers import Source
+from fgvc_fast.data import DataSet, ImageSet, Sample, list_dataset
+from fgvc_fast.data.checks import without_copies
+from fgvc_fast.data.readers import Source, prepare_splits
 from fgvc_fast.devices import memory_advice
-from fgvc_fast.engine.folder import stored_data
-from fgvc_fast.engine.result import read_config
+from fgvc_fast.engine.folder import RESULT_FILE, stored_data
+from fgvc_fast.engine.result import open_result
 from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.engine.scoring import STANDARD, Score, judge, procedures_of
-from fgvc_fast.engine.selection import with_watched_split
+from fgvc_fast.engine.selection import data_digest, with_watched_split
 from fgvc_fast.models import Model, load
 from fgvc_fast.models.saved import MODEL_FILE, model_file
 from fgvc_fast.validation import InputError, build_settings, check_name
@@ -109,16 +111,43 @@ def _summarize(split: str, score: Score, images: list[ScoredImage]) -> Evaluatio
     return Evaluation(split, score, images, sorted(per_class, key=lambda row: row.top1), confusions)
 
 
-def _read_splits(data: Source, run: TrainConfig | None) -> tuple[DataSet, dict[str, list[Sample]]]:
-    """The data and their splits, the default first. A run's own data are divided as the run divided them."""
-    if data is None and run is None:
-        raise InputError("give data: no run's result.json lies beside this model to say what it was trained on")
-    data = Path(data).expanduser() if isinstance(data, str | Path) else data
-    if run and (data is None or (isinstance(data, Path) and run.data and data.resolve() == run.data.resolve())):
-        dataset, _ = with_watched_split(read_dataset(stored_data(run), run.holdout), run)
-    else:
-        dataset = list_dataset(data)
-    return dataset, dict(reversed(dataset.splits.items())) if dataset.held_out else {"all": dataset.train}
+class _Origin(NamedTuple):
+    """The run that made a model. Release 0.1.0 recorded no digest."""
+
+    config: TrainConfig
+    data_digest: str | None
+
+
+def _read_origin(file: Path) -> _Origin | None:
+    if file.name != MODEL_FILE or not file.with_name(RESULT_FILE).is_file():
+        return None
+    with open_result(file.parent) as result:
+        return _Origin(build_settings(TrainConfig, result["config"], "setting"), result.get("data_digest"))
+
+
+def _read_data(data: Source, run: _Origin | None) -> DataSet:
+    """The data as they are listed. A run's own, wherever they lie now, are divided as the run divided them."""
+    if run is None:
+        if data is None:
+            raise InputError("give data: no run's result.json lies beside this model to say what it was trained on")
+        return list_dataset(data)
+    config = run.config
+    listed = list_dataset(stored_data(config) if data is None else data)
+    in_place = data is None or (
+        isinstance(data, str | Path) and config.data and Path(data).expanduser().resolve() == config.data.resolve()
+    )
+    with suppress(InputError):  # data that no run could train on
+        divided, watched = with_watched_split(prepare_splits(listed, config.holdout), config)
+        if run.data_digest == data_digest(divided, watched) or (run.data_digest is None and in_place):
+            return divided
+    if not in_place:
+        return listed
+    if not listed.held_out:
+        raise InputError(
+            f"the images in {config.data} have changed since the run, so those that it held out cannot be told from "
+            "those that it learnt; give other data"
+        )
+    return without_copies(listed, keep=listed.is_published)
 
 
 def _match_classes(samples: list[Sample], names: list[str], model: Model[Any]) -> list[Sample]:
@@ -156,14 +185,16 @@ def evaluate(
         model, run = copy.deepcopy(model).eval(), None
     else:
         file = model_file(model)
-        model, run = load(file), read_config(file.parent) if file.name == MODEL_FILE else None
+        model, run = load(file), _read_origin(file)
     given = {"batch_size": batch_size, "device": device, "precision": precision, "cache": cache}
-    settings = {"batch_size": run.batch_size // run.accumulate, "precision": run.precision} if run else {}
+    trained = run.config if run else TrainConfig()
+    settings = {"batch_size": trained.batch_size // trained.accumulate, "precision": trained.precision}
     config = build_settings(TrainConfig, settings | {k: v for k, v in given.items() if v is not None}, "setting")
     runtime, procedures = Runtime.choose(config), procedures_of(model)
     check_name("procedure", procedure, procedures)
 
-    dataset, splits = _read_splits(data, run)
+    dataset = _read_data(data, run)
+    splits = dict(reversed(dataset.splits.items())) if dataset.held_out else {"all": dataset.train}
     split = split or next(iter(splits))
     check_name("split", split, splits)
     samples = _match_classes(splits[split], dataset.classes, model)

@@ -1,6 +1,8 @@
 """What a finished run reports."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from fgvc_fast.engine.folder import RESULT_FILE, plain_settings
 from fgvc_fast.engine.scoring import STANDARD, Score
 from fgvc_fast.files import atomic_write
 from fgvc_fast.models.saved import MODEL_FILE
-from fgvc_fast.validation import InputError, build_settings
+from fgvc_fast.validation import InputError, check_format
 
 FORMAT_VERSION = 1
 
@@ -26,6 +28,7 @@ class Result:
         scores: By split, then by inference procedure.
         history: Each epoch's mean loss terms and speed, and its score if it was validated.
         config: Every setting, as the recipe completed them.
+        data_digest: Recognises the images that the model learnt from.
         environment: Hardware, ranks, total batch, weights, precision and versions.
         notes: What to bear in mind when reading the scores.
         seconds: Wall time from reading the data to the last score, without what a kill lost.
@@ -37,6 +40,7 @@ class Result:
     scores: dict[str, dict[str, Score]]
     history: list[dict[str, Any]]
     config: TrainConfig
+    data_digest: str
     environment: dict[str, Any]
     notes: list[str]
     seconds: float
@@ -54,12 +58,16 @@ class Result:
             partial.write_text(json.dumps(record, indent=2) + "\n")
 
 
-def read_config(folder: Path) -> TrainConfig | None:
-    """The settings of the finished run in `folder`, if there is one."""
+@contextmanager
+def open_result(folder: Path) -> Iterator[dict[str, Any]]:
+    """The content of a run's result file. What the block finds missing or malformed in it is reported as bad input."""
     file = folder / RESULT_FILE
     if not file.is_file():
-        return None
+        raise InputError(f"{folder} is not the folder of a finished run: it has no {RESULT_FILE}")
     try:
-        return build_settings(TrainConfig, json.loads(file.read_bytes())["config"], "setting")
+        record = json.loads(file.read_bytes())
+        check_format(record, FORMAT_VERSION)
+        yield record
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot read the run's settings from {file}: {error}") from None
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"cannot read {file}: {reason}") from None

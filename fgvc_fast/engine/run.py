@@ -14,7 +14,7 @@ from fgvc_fast import recipes
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.data import DataSet, EpochSampler, ImageSet, read_dataset
 from fgvc_fast.devices import memory_advice
-from fgvc_fast.engine.checkpoint import Checkpoint, Identity, data_digest
+from fgvc_fast.engine.checkpoint import Checkpoint, Identity
 from fgvc_fast.engine.compilation import compiler_settings
 from fgvc_fast.engine.environment import describe_environment, notes_on_run
 from fgvc_fast.engine.folder import CHECKPOINT_FILE, PYTHON_DATA, plain_settings, run_folder, stored_data, write_config
@@ -25,7 +25,7 @@ from fgvc_fast.engine.ranks import Ranks
 from fgvc_fast.engine.result import Result
 from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.engine.scoring import STANDARD, Score, judge, procedures_of
-from fgvc_fast.engine.selection import Selection, best_epoch, reported_split, with_watched_split
+from fgvc_fast.engine.selection import Selection, best_epoch, data_digest, reported_split, with_watched_split
 from fgvc_fast.models import Model, create_model, save
 from fgvc_fast.models.saved import MODEL_FILE, load_distinct_state
 from fgvc_fast.validation import InputError
@@ -99,8 +99,7 @@ class Run:
         self.config, self.dataset, self.runtime, self.ranks, self.held = config, dataset, runtime, ranks, held
         self.pass_size = config.pass_size(ranks.count)
 
-        learnt_from = [dataset.train, *([dataset.held_out[self.watched]] if self.watched else [])]
-        identity = Identity(plain_settings(config), data_digest(dataset.classes, *learnt_from))
+        identity = Identity(plain_settings(config), data_digest(dataset, self.watched))
         for rank, theirs in enumerate(identities := ranks.collect(identity)):
             if difference := theirs.difference(identities[0]):
                 raise InputError(f"all ranks must make the same run, but rank {rank} has {difference}")
@@ -170,6 +169,7 @@ class Run:
             scores=scores,
             history=history,
             config=config,
+            data_digest=start.identity.data,
             environment=start.environment,
             notes=self.notes,
             seconds=time.perf_counter() - began,

@@ -1,7 +1,10 @@
 """Validation during training, and the choice of the epoch that is kept. The reported split has no say in it."""
 
+import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +37,20 @@ def with_watched_split(dataset: DataSet, config: TrainConfig) -> tuple[DataSet, 
     aside = divided.held_out["validation"]
     note = f"{len(aside)} training images are set aside as the {name} split"
     return replace(divided, held_out={name: aside, **dataset.held_out}, notes=[*divided.notes, note]), name
+
+
+def data_digest(dataset: DataSet, watched: str | None) -> str:
+    """Recognises the images that shape a model, wherever they lie, by their labels and their files' names and sizes."""
+    splits = [dataset.train, *([dataset.held_out[watched]] if watched else [])]
+    digest = hashlib.sha256(ascii([dataset.classes, *map(len, splits)]).encode())
+    for samples in splits:
+        for sample in samples:
+            facts: list[object] = [sample.label]
+            if isinstance(sample.source, Path):
+                with suppress(OSError):  # the loader names missing files
+                    facts += [sample.source.name, sample.source.stat().st_size]
+            digest.update(ascii(facts).encode())
+    return digest.hexdigest()
 
 
 def best_epoch(history: list[dict[str, Any]]) -> int:

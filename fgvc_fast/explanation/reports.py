@@ -15,11 +15,12 @@ from PIL import Image
 from fgvc_fast.devices import open_device
 from fgvc_fast.engine import evaluate
 from fgvc_fast.engine.evaluation import Confusion, Evaluation, ScoredImage
-from fgvc_fast.engine.result import FORMAT_VERSION, MODEL_FILE, RESULT_FILE
+from fgvc_fast.engine.result import open_result
 from fgvc_fast.explanation.charts import accuracy_histogram, training_charts
 from fgvc_fast.explanation.explanations import explain
 from fgvc_fast.files import atomic_write
 from fgvc_fast.models import Model, load
+from fgvc_fast.models.saved import MODEL_FILE
 from fgvc_fast.text import printable
 from fgvc_fast.validation import InputError
 
@@ -110,13 +111,7 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 def _describe_run(folder: Path) -> dict[str, Any]:
     """What the page takes from the run's result file."""
-    file = folder / RESULT_FILE
-    if not file.is_file():
-        raise InputError(f"{folder} is not the folder of a finished run: it has no {RESULT_FILE}")
-    try:
-        result = json.loads(file.read_bytes())
-        if result["format_version"] > FORMAT_VERSION:
-            raise InputError(f"its format {result['format_version']} is newer than this fgvc_fast reads; upgrade")
+    with open_result(folder) as result:
         hardware = {name: value for name, value in result["environment"].items() if name != "backends"}
         return {
             "name": folder.resolve().name,
@@ -127,8 +122,6 @@ def _describe_run(folder: Path) -> dict[str, Any]:
             "settings": list(_flatten(result["config"] | hardware)),
             "charts": [_embed(title, "svg+xml", chart) for title, chart in training_charts(result["history"])],
         }
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot read {file}: {error!r}") from None
 
 
 def _check_destination(out: Path) -> None:

@@ -17,7 +17,7 @@ from fgvc_fast.data import Preprocessing
 from fgvc_fast.files import atomic_write
 from fgvc_fast.models.base import Model
 from fgvc_fast.models.registry import create_model
-from fgvc_fast.validation import InputError, build_settings
+from fgvc_fast.validation import InputError, build_settings, check_format
 
 MODEL_FILE = "model.safetensors"  # in a run's folder
 HEADER_KEY = "fgvc_fast"
@@ -55,8 +55,7 @@ def read_tensors(path: Path, key: str, newest_format: int) -> tuple[dict[str, An
     """The header and the mapped tensors of a file that `write_tensors` wrote."""
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads((file.metadata() or {})[key])
-        if header["format_version"] > newest_format:
-            raise InputError(f"its format {header['format_version']} is newer than this fgvc_fast reads; upgrade")
+        check_format(header, newest_format)
         return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 from torch.testing import assert_close
+from torchvision.datasets import ImageFolder
 
 import fgvc_fast
 from fgvc_fast.data import builtin, read_image
@@ -50,11 +51,22 @@ def test_classes_are_matched_by_name(train, birds, tmp_path):
         evaluate(run.checkpoint, some)
 
 
-def test_a_runs_own_data_are_scored_without_the_images_that_it_learnt(train, birds):
+def test_a_runs_own_data_are_scored_without_the_images_that_it_learnt(train, birds, tmp_path):
     run = train(data=birds / "train", select="best")
-    for data in (None, birds / "test" / ".." / "train"):
+    moved = shutil.copytree(birds / "train", tmp_path / "moved")
+    for data in (None, birds / "test" / ".." / "train", moved, ImageFolder(moved)):
         result = evaluate(run.checkpoint.parent, data, device="cpu")
         assert (result.split, result.score) == ("validation", run.scores["validation"][STANDARD])
+
+
+def test_images_added_since_the_run_never_bring_learnt_ones_into_the_score(train, birds, tmp_path):
+    data = shutil.copytree(birds, tmp_path / "data")
+    with_test, without = train(data=data).checkpoint, train(data=data / "train").checkpoint
+    builtin.draw_bird(0, 99).save(data / "train" / "species 0" / "00.png")
+    shutil.copy(data / "train" / "species 0" / "0.png", data / "test" / "species 0")
+    assert evaluate(with_test).score.images == 6
+    with pytest.raises(InputError, match="have changed since the run"):
+        evaluate(without)
 
 
 @pytest.mark.parametrize(

@@ -99,12 +99,27 @@ def test_a_folder_without_a_finished_run_is_refused(tmp_path, content, message):
         reports.report(tmp_path)
 
 
-def test_the_result_file_of_the_first_release_is_enough(copied):
-    result = json.loads((copied / "result.json").read_text())
-    kept = ["format_version", "top1", "checkpoint", "split", "scores", "config", "environment", "notes", "seconds"]
-    history = [{key: row[key] for key in ("epoch", "losses", "images_per_second")} for row in result["history"]]
-    (copied / "result.json").write_text(json.dumps({key: result[key] for key in kept} | {"history": history}))
-    (copied / "metrics.jsonl").unlink(missing_ok=True)
+FIRST_RELEASE = """{
+"format_version": 1, "top1": 25.0, "checkpoint": "model.safetensors", "split": "validation",
+"scores": {"validation": {"standard": {"top1": 25.0, "top5": 100.0, "images": 4}}},
+"history": [{"epoch": 1, "losses": {"cross_entropy": 1.4}, "images_per_second": 616.5}],
+"config": {
+  "model": "osme_mamc", "options": {"label_smoothing": 0.0}, "data": DATA, "out": "/runs/a", "recipe": "default",
+  "dataset": "other", "backbone": "test_resnet.r160_in1k", "pretrained": false, "image_size": 64, "resize_ratio": 1.34,
+  "keep_aspect": false, "augment": ["crop", "flip"], "holdout": null, "epochs": 1, "batch_size": 8,
+  "optimizer": "adamw", "lr": 0.001, "head_lr": 0.005, "weight_decay": 0.05, "clip_grad_norm": null, "warmup": 0.1,
+  "schedule": "cosine", "decay_every": 30.0, "decay_at": [], "decay_factor": 0.1,
+  "phases": [{"share": 1.0, "freeze_backbone": false, "lr_scale": 1.0, "weight_decay": null}],
+  "seed": 0, "device": null, "precision": "float32", "compile": null, "workers": null, "log_every": 20},
+"environment": {"device": "cpu", "versions": {"fgvc_fast": "0.1.0"}, "backends": {}},
+"notes": ["the score is on a validation split, not a test split"], "seconds": 0.2}"""
+
+
+def test_a_run_of_the_first_release_is_scored_on_what_it_held_out_and_reported(run, copied):
+    (copied / "result.json").write_text(FIRST_RELEASE.replace("DATA", json.dumps(str(run.parent / "data" / "train"))))
+    (copied / "metrics.jsonl").unlink()
+    held_out = [image.sample.source.stem[-1] for image in evaluate(copied).images]
+    assert held_out == ["1", "1", "0", "1"]  # as release 0.1.0 drew them
     assert "Training loss" in [image["alt"] for image in Page(reports.report(copied)).images]
 
 
