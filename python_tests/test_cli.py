@@ -57,12 +57,21 @@ def test_arguments_override_the_file_which_overrides_the_recipe(tmp_path, capsys
     assert len(json.loads((tmp_path / "scores.json").read_text())["predictions"]) == 720
 
 
-@pytest.mark.parametrize("value", ["{class_path: planted.Class}", "[{class_path: planted.Class}]", "[planted.Class]"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "{class_path: planted.Class}",
+        "[{class_path: planted.Class}]",
+        "[planted.Class]",
+        "{x: {class_path: planted.Class}}",
+    ],
+)
 def test_no_setting_makes_a_file_import_a_module(tmp_path, monkeypatch, value):
     (tmp_path / "planted.py").write_text("class Class: ...")
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "run.yaml").write_text(f"phases: {value}")
-    assert cli.main(["train", "--config", "run.yaml"]) == 2
+    for name in ("phases", "options"):
+        (tmp_path / "run.yaml").write_text(f"{name}: {value}")
+        assert cli.main(["train", "--config", "run.yaml"]) == 2
     # A saved model's header gives a model's options and its preprocessing.
     for schema in (TrainConfig, Preprocessing, *(model_class(name).options_type for name in fgvc_fast.list_models())):
         for field in dataclasses.fields(schema):

@@ -5,11 +5,14 @@ exit status. The arguments are those of `run`'s signature, unless the module dec
 modules import torch only inside `run`, which keeps `--help` instant.
 """
 
+import io
 import logging
+import os
 import pkgutil
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -38,14 +41,13 @@ def _suggest_name(error: jsonargparse.ArgumentError, command: str, options: dict
 
 
 def _parse(arguments: Sequence[str]) -> tuple[ModuleType, dict[str, Any]]:
-    parser = jsonargparse.ArgumentParser(
-        prog="fgvc-fast", description="Train fine-grained image classifiers.", version=__version__, exit_on_error=False
-    )
+    new_parser = partial(jsonargparse.ArgumentParser, parser_mode="yaml", exit_on_error=False)
+    parser = new_parser(prog="fgvc-fast", description="Train fine-grained image classifiers.", version=__version__)
     commands, modules = parser.add_subcommands(dest="command"), _subcommands()
     options = {}
     for name, module in modules.items():
         # No --print_config: it would show the settings before the recipe has completed them.
-        command = jsonargparse.ArgumentParser(description=module.__doc__, print_config=None, exit_on_error=False)
+        command = new_parser(description=module.__doc__, print_config=None)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
         else:
@@ -59,7 +61,7 @@ def _parse(arguments: Sequence[str]) -> tuple[ModuleType, dict[str, Any]]:
         raise InputError(f"the --config file is not {error.encoding} text") from None
     except jsonargparse.ArgumentError as error:
         _suggest_name(error, arguments[0] if arguments else "", options)
-        raise
+        raise InputError(str(error).replace("Parser key", "setting")) from None
     return modules[parsed["command"]], parsed.get(parsed["command"], {})
 
 
@@ -67,12 +69,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status: 0, 1 for a failed run, 2 for bad input, 130 for Ctrl-C."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("fgvc_fast").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         subcommand, values = _parse(sys.argv[1:] if arguments is None else arguments)
         keep_freed_memory()
         return subcommand.run(**values) or 0
-    except (InputError, jsonargparse.ArgumentError, FloatingPointError, MemoryError, OSError) as error:
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        return 141
+    except (InputError, FloatingPointError, MemoryError, OSError) as error:
         print(f"error: {InputError(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError | jsonargparse.ArgumentError) else 1
+        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def add_model_and_images(parser: jsonargparse.ArgumentParser, *, batched: bool = True) -> None:
-    parser.add_argument("model", help="A run's model.safetensors.")
+    parser.add_argument("model", help="A saved model, or the folder of its run.")
     parser.add_argument("images", nargs="+", help="Files, and folders that are searched at every depth.")
     if batched:
         parser.add_argument("--batch_size", type=int, default=16, help="Images in a forward pass.")

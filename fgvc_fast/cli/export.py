@@ -9,7 +9,7 @@ from fgvc_fast.text import printable
 
 
 def add_arguments(parser: jsonargparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="A run's model.safetensors.")
+    parser.add_argument("model", help="A saved model, or the folder of its run.")
     parser.add_argument("out", help="The file to write: NAME.onnx, or NAME.pt2 for torch.export.")
 
 

@@ -82,7 +82,7 @@ def _find_or_build(decoder: Decoder, folder: CacheFolder) -> Pack:
             return folder.use(path)
         with atomic_write(path) as partial, partial.open("wb") as file:
             _build(file, keys, decoder, folder)
-        logger.info(f"cached {len(keys)} images, {path.stat().st_size / 1e9:.2f} GB, in {folder.path}")
+        logger.info(f"cached {len(keys)} images, {tqdm.format_sizeof(path.stat().st_size, 'B')}, in {folder.path}")
         return folder.use(path)
 
 

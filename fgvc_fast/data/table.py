@@ -24,6 +24,7 @@ COLUMNS = {
     "split": r"splits|(sub|data)?set|partition",
 }
 INVISIBLE = re.compile(r"[\x00\u200b\u200e\u200f\ufeff]")  # what pasting leaves in a cell
+SPELLING = re.compile(r"^0+\B|\.0+$|[\s_'’]|\b[-‐–]")  # what two ways of typing one label differ in
 SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!|SPILL!)")
 
 
@@ -91,7 +92,7 @@ def _lookalikes(classes: Iterable[str]) -> Iterator[str]:
     """A note on labels that are probably one class, typed in two ways or changed by a spreadsheet."""
     spellings = defaultdict(list)
     for name in classes:
-        spellings[re.sub(r"^0+\B|\.0+$|[\s_]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+        spellings[SPELLING.sub("", unicodedata.normalize("NFKC", name).casefold())].append(name)
     if groups := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
         yield f"the labels {groups[0]} look alike but are separate classes (such cases: {len(groups)})"
 

@@ -13,6 +13,7 @@ import torch
 from fgvc_fast.config import Precision, TrainConfig
 from fgvc_fast.data import DataSet, ImageSet, Sample, list_dataset
 from fgvc_fast.data.checks import without_copies
+from fgvc_fast.data.dataset import split_of
 from fgvc_fast.data.readers import Source, prepare_splits
 from fgvc_fast.devices import memory_advice
 from fgvc_fast.engine.folder import RESULT_FILE, stored_data
@@ -125,7 +126,7 @@ def _read_origin(file: Path) -> _Origin | None:
         return _Origin(build_settings(TrainConfig, result["config"], "setting"), result.get("data_digest"))
 
 
-def _read_data(data: Source, run: _Origin | None) -> DataSet:
+def _read_data(data: Source, run: _Origin | None, split: str | None) -> DataSet:
     """The data as they are listed. A run's own, wherever they lie now, are divided as the run divided them."""
     if run is None:
         if data is None:
@@ -138,7 +139,9 @@ def _read_data(data: Source, run: _Origin | None) -> DataSet:
     )
     with suppress(InputError):  # data that no run could train on
         divided, watched = with_watched_split(prepare_splits(listed, config.holdout), config)
-        if run.data_digest == data_digest(divided, watched) or (run.data_digest is None and in_place):
+        same = in_place if run.data_digest is None else run.data_digest == data_digest(divided, watched)
+        hidden = listed.held_out.keys() - divided.held_out  # by `holdout`
+        if same and split not in hidden:
             return divided
     if not in_place:
         return listed
@@ -193,7 +196,8 @@ def evaluate(
     runtime, procedures = Runtime.choose(config), procedures_of(model)
     check_name("procedure", procedure, procedures)
 
-    dataset = _read_data(data, run)
+    split = split and (split_of(split) or split)
+    dataset = _read_data(data, run, split)
     splits = dict(reversed(dataset.splits.items())) if dataset.held_out else {"all": dataset.train}
     split = split or next(iter(splits))
     check_name("split", split, splits)

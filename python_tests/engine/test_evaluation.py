@@ -59,6 +59,12 @@ def test_a_runs_own_data_are_scored_without_the_images_that_it_learnt(train, bir
         assert (result.split, result.score) == ("validation", run.scores["validation"][STANDARD])
 
 
+def test_a_test_split_that_a_holdout_hid_is_scored_only_on_request(train):
+    model = train(holdout=0.3).checkpoint
+    results = [evaluate(model, split=split) for split in (None, "val", "test")]
+    assert [(each.split, each.score.images) for each in results] == [("validation", 3), ("validation", 3), ("test", 6)]
+
+
 def test_images_added_since_the_run_never_bring_learnt_ones_into_the_score(train, birds, tmp_path):
     data = shutil.copytree(birds, tmp_path / "data")
     with_test, without = train(data=data).checkpoint, train(data=data / "train").checkpoint

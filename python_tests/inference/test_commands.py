@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +60,16 @@ def test_the_table_lines_up_and_sends_no_escape_to_the_terminal(model, photos, c
         r"      75.0%  麻雀                \x07.png",
         r"      25.0%  \x1b[2Jwiped\nline",
     ]
+
+
+def test_a_narrow_locale_gets_escapes_and_a_closed_pipe_no_complaint(model, photos, capsys):
+    reading, writing = os.pipe()
+    with open(writing, "w", encoding="ascii") as pipe, redirect_stdout(pipe):
+        assert cli.main(["predict", ".", str(photos[0])]) == 0
+        assert rb"\u9ebb\u96c0" in os.read(reading, 4096)
+        os.close(reading)
+        assert cli.main(["predict", ".", "photos"]) == 141
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("text", ["Black-footed Albatross", "Screenshot 9.41\u202fAM", "麻\u3000雀", r"C:\birds"])
