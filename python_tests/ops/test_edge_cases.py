@@ -234,3 +234,8 @@ def test_batch_norm_passes_the_gradient_of_a_gate_that_is_used_alone(kernel_devi
         return seen[0]
 
     assert_matches_reference(squeezed, cases.batch_norm((3, 5, 2, 3)).arguments(kernel_device))
+
+
+def test_batch_norm_of_more_images_than_its_sums_take_in_one_step(kernel_device):
+    case = cases.batch_norm((33, 2, 20, 20), gate=cases.smooth_gate)
+    assert_matches_reference(case, case.arguments(kernel_device, channels_last=True))

@@ -31,8 +31,8 @@ BUDGETS = {
     "baran": (2, 1, 1.45, 2.45),
     "bcnn": (2, 3, 1.45, 3.6),
     "cal": (2, 4, 1.05, 2.2),
-    "norm": (3, 4, 2.1, 2.6),  # the statistics' last kernel counts `x` again, but reads one value a channel
-    "gated_norm": (3, 4, 1.75, 2.45),
+    "norm": (3, 4, 1.55, 2.55),
+    "gated_norm": (3, 4, 1.4, 2.45),
     "crops": (1, 1, 1.01, 1.01),
     "squares": (1, 0, 1.9, 0),  # the whole uint8 pictures count as moved, but not as inputs
     "raw_squares": (1, 0, 2.8, 0),

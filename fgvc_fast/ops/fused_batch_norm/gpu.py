@@ -10,17 +10,21 @@ from fgvc_fast.ops._registration import empty_float
 from fgvc_fast.ops._tiles import (
     cdiv,
     load_float,
+    load_tile,
     map_offsets,
     map_tile,
     map_tiling,
+    matrix_tile,
     not_below,
     power_of_two,
     split_index,
+    store_tile,
     swept_tile,
 )
 
 PROGRAMS_PER_IMAGE = 64
-FINISH_BLOCK = 32  # channels for each program of the kernels that see only sums
+# The tile of the kernels that see only sums. They take many images a step, as each step waits for its loads.
+FINISH_CHANNELS, FINISH_ROWS = tl.constexpr(16), tl.constexpr(128)
 
 MEAN, UNBIASED_VARIANCE, INVERSE_STD, SCALE, BIAS = (tl.constexpr(row) for row in range(5))
 
@@ -36,15 +40,6 @@ def _line(statistics: tl.tensor, gate: tl.tensor, image: tl.tensor, c: tl.tensor
 
 
 @triton.jit
-def _origin(
-    x: tl.tensor, image: tl.tensor, c: tl.tensor, C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr
-) -> Any:
-    """One of each channel's own values. Deviations from it cancel nothing, however far the mean is from zero."""
-    middle = tl.full(c.shape, S // 2, tl.int32)
-    return load_float(x + image * C * S + map_offsets(c, middle, C, S, CHANNELS_LAST), c < C)
-
-
-@triton.jit
 def _store_partials(
     partials: tl.tensor, part: tl.tensor, c: tl.tensor, first: tl.tensor, second: tl.tensor, C: tl.constexpr
 ) -> Any:
@@ -53,55 +48,71 @@ def _store_partials(
 
 
 @triton.jit
-def _add_partials(partials: tl.tensor, image: tl.tensor, c: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr) -> Any:
-    at = partials + (image * SPLITS + tl.arange(0, SPLITS)[:, None]) * 2 * C + c[None, :]
-    return tl.sum(load_float(at, c[None, :] < C), 0), tl.sum(load_float(at + C, c[None, :] < C), 0)
+def _add_partials(
+    partials: tl.tensor, b: tl.tensor, c: tl.tensor, batch: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr
+) -> Any:
+    """Both sums as tiles [images b, channels c], with zeros outside."""
+    offsets, mask = matrix_tile(b, c, batch, C, SPLITS * 2 * C, 1)
+    at = partials + offsets[:, None, :] + 2 * C * tl.arange(0, SPLITS)[None, :, None]
+    return tl.sum(load_float(at, mask[:, None, :]), 1), tl.sum(load_float(at + C, mask[:, None, :]), 1)
 
 
 @triton.jit
 def _sum_deviations(
-    x: tl.tensor, partials: tl.tensor, SPLITS: tl.constexpr,
+    x: tl.tensor, origins: tl.tensor, partials: tl.tensor, SPLITS: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> None:  # fmt: skip
+    """An origin is one of a channel's own values. Deviations from it cancel nothing, however far the mean is from 0."""
     part, c = split_index(tl.program_id(0), C, BLOCK_C)
     image = part // SPLITS
-    origin = _origin(x, image, c, C, S, CHANNELS_LAST)[:, None]
+    x += image * C * S
+    origin = load_float(x + map_offsets(c, tl.full(c.shape, S // 2, tl.int32), C, S, CHANNELS_LAST), c < C)
+    tl.store(origins + image * C + c, origin, mask=(c < C) & (part % SPLITS == 0))
     sums, squares = tl.zeros((BLOCK_C, BLOCK_S), tl.float32), tl.zeros((BLOCK_C, BLOCK_S), tl.float32)
     for start in range(0, S, SPLITS * BLOCK_S):
         s = start + (part % SPLITS).to(tl.int32) * BLOCK_S + tl.arange(0, BLOCK_S)
         offsets, mask = map_tile(c, s, C, S, CHANNELS_LAST)
-        deviation = tl.where(mask, load_float(x + image * C * S + offsets, mask) - origin, 0.0)
+        deviation = tl.where(mask, load_float(x + offsets, mask) - origin[:, None], 0.0)
         sums += deviation
         squares += deviation * deviation
     _store_partials(partials, part, c, sums, squares, C)
 
 
+@triton.jit
+def _image_moments(
+    origins: tl.tensor, partials: tl.tensor, anchor: tl.tensor, b: tl.tensor, c: tl.tensor, batch: tl.tensor,
+    positions: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Tiles [images b, channels c], with zeros beyond the batch: each image's mean less `anchor`, and its variance."""
+    total, squares = _add_partials(partials, b, c, batch, C, SPLITS)
+    mean = load_tile(origins, b, c, batch, C) - anchor[None, :] + total / positions
+    return tl.where(b[:, None] < batch, mean, 0.0), not_below((squares - total * total / positions) / positions, 0.0)
+
+
 @triton.jit(do_not_specialize=["batch"])
 def _finish_statistics(
-    x: tl.tensor, partials: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
+    origins: tl.tensor, partials: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
     running_var: tl.tensor, means: tl.tensor, maps_link: tl.tensor, sums_link: tl.tensor, offsets: tl.tensor,
-    statistics: tl.tensor, batch: tl.tensor, eps: float, GATED: tl.constexpr, SPLITS: tl.constexpr, C: tl.constexpr,
-    S: tl.constexpr, CHANNELS_LAST: tl.constexpr, BLOCK: tl.constexpr,
+    statistics: tl.tensor, batch: tl.tensor, positions: float, eps: float,
+    GATED: tl.constexpr, SPLITS: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    IMAGES: tl.constexpr = FINISH_ROWS // SPLITS
     if tl.program_id(0) == 0:
         tl.store(maps_link, 0.0)
         tl.store(sums_link, 0.0)
-    first_image, c = split_index(tl.program_id(0), C, BLOCK)  # 0, in 64 bits
-    image = first_image
+    c = tl.program_id(0) * FINISH_CHANNELS + tl.arange(0, FINISH_CHANNELS)
     if running_mean is None:
-        # Welford's update over the images' means, measured from the first image's origin.
-        origin = _origin(x, image, c, C, S, CHANNELS_LAST)
-        centre, spread = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-        while image < batch:
-            total, squares = _add_partials(partials, image, c, C, SPLITS)
-            step = _origin(x, image, c, C, S, CHANNELS_LAST) - origin + total / S - centre
-            image += 1
-            share = 1 / image.to(tl.float32)
-            centre += step * share
-            within = (squares - total * total / S) / S
-            spread += tl.where(within < 0, 0.0, within) + step * step * (1 - share)
-        count = batch.to(tl.float32) * S
-        mean, variance = origin + centre, spread / batch
+        # Likewise, the images' means are measured from the first one's.
+        first_total = _add_partials(partials, tl.arange(0, 1), c, batch, C, SPLITS)[0]
+        anchor = load_float(origins + c, c < C) + tl.sum(first_total, 0) / positions
+        sums, squares = tl.zeros((IMAGES, FINISH_CHANNELS), tl.float32), tl.zeros((IMAGES, FINISH_CHANNELS), tl.float32)
+        for start in range(0, batch, IMAGES):
+            b = start + tl.arange(0, IMAGES)
+            step, within = _image_moments(origins, partials, anchor, b, c, batch, positions, C, SPLITS)
+            sums += step
+            squares += within + step * step
+        centre, count = tl.sum(sums, 0) / batch, batch * positions
+        mean, variance = anchor + centre, not_below(tl.sum(squares, 0) / batch - centre * centre, 0.0)
         unbiased = variance * (count / (count - 1))
     else:
         mean, variance = load_float(running_mean + c, c < C), load_float(running_var + c, c < C)
@@ -114,13 +125,11 @@ def _finish_statistics(
     tl.store(statistics + SCALE * C + c, scale, mask=c < C)
     tl.store(statistics + BIAS * C + c, shift, mask=c < C)
     if GATED:
-        image = first_image
-        while image < batch:
-            total, _ = _add_partials(partials, image, c, C, SPLITS)
-            offset = _origin(x, image, c, C, S, CHANNELS_LAST) - mean + total / S
-            tl.store(offsets + image * C + c, offset, mask=c < C)
-            tl.store(means + image * C + c, offset * scale + shift, mask=c < C)
-            image += 1
+        for start in range(0, batch, IMAGES):
+            b = start + tl.arange(0, IMAGES)
+            offset = _image_moments(origins, partials, mean, b, c, batch, positions, C, SPLITS)[0]
+            store_tile(offsets, b, c, batch, C, offset)
+            store_tile(means, b, c, batch, C, offset * scale[None, :] + shift[None, :])
 
 
 @triton.jit
@@ -164,38 +173,41 @@ def _sum_gradients(
 @triton.jit(do_not_specialize=["batch"])
 def _finish_sums(
     partials: tl.tensor, gate: tl.tensor, statistics: tl.tensor, sums: tl.tensor, grad_gate: tl.tensor,
-    batch: tl.tensor, SPLITS: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr,
+    batch: tl.tensor, SPLITS: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    image, c = split_index(tl.program_id(0), C, BLOCK)
-    plain, weighted = _add_partials(partials, image, c, C, SPLITS)
-    factor = tl.full((BLOCK,), 1, tl.float32)
+    IMAGES: tl.constexpr = FINISH_ROWS // SPLITS
+    block, c = split_index(tl.program_id(0), C, FINISH_CHANNELS)
+    b, plane = block * IMAGES + tl.arange(0, IMAGES), batch.to(tl.int64) * C
+    plain, weighted = _add_partials(partials, b, c, batch, C, SPLITS)
+    factor = tl.full(plain.shape, 1, tl.float32)
     if gate is not None:
-        factor = load_float(gate + image * C + c, c < C)
+        factor = load_tile(gate, b, c, batch, C)
         scale, bias = load_float(statistics + SCALE * C + c, c < C), load_float(statistics + BIAS * C + c, c < C)
-        tl.store(grad_gate + image * C + c, bias * plain + scale * weighted, mask=c < C)
-    tl.store(sums + image * C + c, plain, mask=c < C)
-    tl.store(sums + (image + batch) * C + c, weighted, mask=c < C)
-    tl.store(sums + (image + batch + batch) * C + c, factor, mask=c < C)
+        store_tile(grad_gate, b, c, batch, C, bias[None, :] * plain + scale[None, :] * weighted)
+    store_tile(sums, b, c, batch, C, plain)
+    store_tile(sums + plane, b, c, batch, C, weighted)
+    store_tile(sums + 2 * plane, b, c, batch, C, factor)
 
 
 @triton.jit(do_not_specialize=["batch"])
 def _affine_gradients(
     sums: tl.tensor, grad_means: tl.tensor, offsets: tl.tensor, statistics: tl.tensor, grad_affine: tl.tensor,
-    batch: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
+    batch: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    image, c = split_index(tl.program_id(0), C, BLOCK)
-    grad_scale, grad_bias = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    while image < batch:
-        factor = load_float(sums + (image + batch + batch) * C + c, c < C)
-        grad_bias += factor * load_float(sums + image * C + c, c < C)
-        grad_scale += factor * load_float(sums + (image + batch) * C + c, c < C)
+    IMAGES: tl.constexpr = FINISH_ROWS // 4
+    c, plane = tl.program_id(0) * FINISH_CHANNELS + tl.arange(0, FINISH_CHANNELS), batch.to(tl.int64) * C
+    of_scale, of_bias = tl.zeros((IMAGES, FINISH_CHANNELS), tl.float32), tl.zeros((IMAGES, FINISH_CHANNELS), tl.float32)
+    for start in range(0, batch, IMAGES):
+        b = start + tl.arange(0, IMAGES)
+        factor = load_tile(sums + 2 * plane, b, c, batch, C)
+        of_bias += factor * load_tile(sums, b, c, batch, C)
+        of_scale += factor * load_tile(sums + plane, b, c, batch, C)
         if grad_means is not None:
-            of_mean = load_float(grad_means + image * C + c, c < C)
-            grad_bias += of_mean
-            grad_scale += of_mean * load_float(offsets + image * C + c, c < C)
-        image += 1
-    tl.store(grad_affine + c, grad_scale * load_float(statistics + INVERSE_STD * C + c, c < C), mask=c < C)
-    tl.store(grad_affine + C + c, grad_bias, mask=c < C)
+            of_mean = load_tile(grad_means, b, c, batch, C)
+            of_bias += of_mean
+            of_scale += of_mean * load_tile(offsets, b, c, batch, C)
+    tl.store(grad_affine + c, tl.sum(of_scale, 0) * load_float(statistics + INVERSE_STD * C + c, c < C), mask=c < C)
+    tl.store(grad_affine + C + c, tl.sum(of_bias, 0), mask=c < C)
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -235,12 +247,14 @@ def fused_batch_norm_squeeze(
     gated: bool, rectified: bool, means: Tensor, maps_link: Tensor, sums_link: Tensor, offsets: Tensor,
     statistics: Tensor,
 ) -> None:  # fmt: skip
+    batch, channels = x.shape[:2]
     grid, partials, constants = _reduction(x)
+    origins = empty_float(x, batch, channels)
     if running_mean is None or gated:
-        _sum_deviations[grid](x, partials, **constants)
-    _finish_statistics[(cdiv(x.shape[1], FINISH_BLOCK),)](
-        x, partials, weight, bias, running_mean, running_var, means, maps_link, sums_link, offsets, statistics, len(x),
-        eps, gated, *(constants[name] for name in ("SPLITS", "C", "S", "CHANNELS_LAST")), FINISH_BLOCK,
+        _sum_deviations[grid](x, origins, partials, **constants)
+    _finish_statistics[(cdiv(channels, FINISH_CHANNELS.value),)](
+        origins, partials, weight, bias, running_mean, running_var, means, maps_link, sums_link, offsets, statistics,
+        batch, float(constants["S"]), eps, gated, constants["SPLITS"], channels,
     )  # fmt: skip
 
 
@@ -259,9 +273,8 @@ def fused_batch_norm_reduce(
     batch, channels = x.shape[:2]
     grid, partials, constants = _reduction(x)
     _sum_gradients[grid](grad, x, out, gate, statistics, masked, partials, rectified, **constants)
-    _finish_sums[(batch * cdiv(channels, FINISH_BLOCK),)](
-        partials, gate, statistics, sums, grad_gate, batch, constants["SPLITS"], channels, FINISH_BLOCK
-    )
+    programs = cdiv(batch * constants["SPLITS"], FINISH_ROWS.value) * cdiv(channels, FINISH_CHANNELS.value)
+    _finish_sums[(programs,)](partials, gate, statistics, sums, grad_gate, batch, constants["SPLITS"], channels)
 
 
 def fused_batch_norm_spread(
@@ -269,8 +282,8 @@ def fused_batch_norm_spread(
     training: bool, rectified: bool, grad_x: Tensor, grad_affine: Tensor,
 ) -> None:  # fmt: skip
     batch, channels = x.shape[:2]
-    _affine_gradients[(cdiv(channels, FINISH_BLOCK),)](
-        sums, grad_means, offsets, statistics, grad_affine, batch, channels, FINISH_BLOCK
+    _affine_gradients[(cdiv(channels, FINISH_CHANNELS.value),)](
+        sums, grad_means, offsets, statistics, grad_affine, batch, channels
     )
     tiling = map_tiling(x)
     _input_gradient[tiling.sweeping](

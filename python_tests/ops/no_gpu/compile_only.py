@@ -4,91 +4,16 @@ Run as a script, because one process cannot both interpret and compile: compile_
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-import types
-from functools import cache
+from pathlib import Path
 
 import torch
-import triton
 from torch.utils._pytree import tree_leaves
-from triton.backends.compiler import GPUTarget
 
 from fgvc_fast import ops
-from fgvc_fast.ops import _registration
 
-SHARED_MEMORY = 101376  # the least that a block gets on any card from sm_80 on
-launches = []
-
-
-@cache
-def inspect(cubin, ptx):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-
-    def widest(kind):
-        found = re.findall(rf"\b{kind}\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfsu](\d+)\b", ptx)
-        return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in found), default=0)
-
-    copies = [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, (\w+)", ptx)]
-    return {
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "load_bytes": max([widest("ld"), *copies]),
-        "store_bytes": widest("st"),
-        "tensor_cores": "mma" in ptx,
-        "binary": hash(cubin),
-    }
-
-
-def tensor_bytes(values):
-    return sum({t.data_ptr(): t.nbytes for t in tree_leaves(values) if torch.is_tensor(t)}.values())
-
-
-class AbsentGpu:
-    """The part of Triton's driver that a launch needs in order to compile."""
-
-    def __init__(self, architecture):
-        self.architecture = architecture
-        self.utils = types.SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY},
-            load_binary=lambda *_: (1, 1, 0, 0, 1024),
-            unload_module=lambda module: None,
-        )
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.architecture, 32)
-
-    def launcher_cls(self, source, metadata):
-        return lambda *arguments: None
-
-
-def install(architecture):
-    triton.runtime.driver.set_active(AbsentGpu(architecture))
-    run = triton.JITFunction.run
-
-    def record(self, *arguments, grid, **options):
-        kernel = run(self, *arguments, grid=grid, **options)
-        launch = {"kernel": self.__name__, "programs": torch.Size(grid).numel(), "bytes": tensor_bytes(arguments)}
-        launches.append(launch | inspect(kernel.asm["cubin"], kernel.asm["ptx"]))
-
-    def library(*arguments, out):
-        launches.append({"kernel": "library", "bytes": tensor_bytes([arguments, out])})
-        return out
-
-    triton.JITFunction.run = record
-    torch.bmm = torch.sum = library
-    _registration.launch = lambda package, name, first, arguments: _registration.gpu_kernel(package, name)(*arguments)
+sys.path.append(str(Path(__file__).parents[3]))  # last, as in conftest.py
+from benchmarks.absent_gpu import compiling_for, tensor_bytes
 
 
 def calls(batch):
@@ -134,7 +59,7 @@ def calls(batch):
     yield "distances/fp32", ops.pairwise_distances, (torch.empty(128 * batch, 1024), torch.empty(96 * batch, 1024)), {}
 
 
-def report(batch):
+def report(batch, launches):
     results = {}
     for name, op, arguments, options in calls(batch):
         inputs = [t.requires_grad_() for t in tree_leaves(arguments) if torch.is_tensor(t) and t.is_floating_point()]
@@ -149,5 +74,5 @@ def report(batch):
 
 
 if __name__ == "__main__":
-    install(int(sys.argv[1]))
-    print(json.dumps({batch: report(batch) for batch in (8, 1, 13, 16)}))
+    with compiling_for(int(sys.argv[1])) as launches:
+        print(json.dumps({batch: report(batch, launches) for batch in (8, 1, 13, 16)}))
