@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
-HOST_TIMEOUT = timedelta(hours=24)  # one machine may decode a whole data set while the others wait
+HOST_TIMEOUT = timedelta(hours=24)  # one machine may decode a whole data set, or compile, while the others wait
 
 
 def launched_by_torchrun() -> bool:
@@ -42,7 +42,7 @@ class Ranks:
             yield cls()
             return
         if not joined:
-            dist.init_process_group(dist.get_default_backend_for_device(device))
+            dist.init_process_group(dist.get_default_backend_for_device(device), timeout=HOST_TIMEOUT)
         hosts = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
         yield cls(dist.get_rank(), dist.get_world_size(), hosts)
         # Not after an error, when other ranks may never arrive. The default group stays for the program's next run.

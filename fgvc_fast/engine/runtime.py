@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Self
 
 import nvtx
@@ -27,6 +28,11 @@ def _device_of_rank(name: str | None) -> torch.device:
     if launched_by_torchrun() and name in (None, "cuda") and torch.cuda.is_available():
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     return open_device(name)
+
+
+def _can_run_triton(device: torch.device) -> bool:
+    """Whether it is a GPU for which `torch.compile` can generate code."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0) and bool(find_spec("triton"))
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
@@ -54,7 +60,7 @@ class Runtime:
         """Settle what the configuration leaves to the hardware."""
         device = _device_of_rank(config.device)
         on_gpu = device.type == "cuda"
-        compile = on_gpu if config.compile is None else config.compile
+        compile = _can_run_triton(device) if config.compile is None else config.compile
         spare_cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, 0)
         default_workers = min(spare_cores, MAX_DEFAULT_WORKERS) if device.type != "cpu" else 0
         return cls(

@@ -53,18 +53,24 @@ def use_backend(name: str) -> Iterator[None]:
         _requested = previous
 
 
-def _obstacle(op: str, device_type: str) -> str:
-    """Why no kernel of `op` may run on this kind of device, or "" if one may."""
+def _is_too_old_for_triton(index: int | None) -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_properties(index).major < 8
+
+
+def _obstacle(op: str, device_type: str, index: int | None = None) -> str:
+    """Why no kernel of `op` may run on this device, or "" if one may."""
     if device_type == "cpu" and _requested in ("auto", "cpu"):
         return ""
     if device_type == "cuda" and _requested in ("auto", "gpu"):
+        if _toolkits[op] == "Triton" and _is_too_old_for_triton(index):
+            return "Triton needs compute capability 8.0"
         return _missing[_toolkits[op]]
     return "requested" if _requested == "reference" else f"no such kernel for {device_type} tensors"
 
 
 def takes_reference(op: str, first: Tensor, *others: Tensor) -> bool:
     """Whether this call runs the reference. float64, empty inputs and function transforms always do."""
-    if obstacle := _obstacle(op, "cpu" if first.is_cpu else first.device.type):
+    if obstacle := _obstacle(op, "cpu") if first.is_cpu else _obstacle(op, first.device.type, first.device.index):
         if _requested in ("cpu", "gpu"):
             raise RuntimeError(f"the {_requested!r} back end cannot run {op}: {obstacle}")
         return True

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import fgvc_fast
 from fgvc_fast.config import Phase, TrainConfig
+from fgvc_fast.engine import runtime as runtime_module
 from fgvc_fast.engine import step as step_module
 from fgvc_fast.engine.compilation import compiler_settings
 from fgvc_fast.engine.runtime import Runtime
@@ -24,6 +25,23 @@ def objective_of(name, backbone="test_resnet"):
 def step_of(objective, cuda_graphs=False, **settings):
     config = TrainConfig(**{"device": "cpu", "precision": "float32", "optimizer": "sgd", "lr": 0.1, **settings})
     return TrainStep(objective, config, Phase(), replace(Runtime.choose(config), cuda_graphs=cuda_graphs))
+
+
+@pytest.mark.parametrize(
+    ("capability", "triton", "dtype", "compiled"),
+    [
+        ((6, 1), True, torch.float32, False),
+        ((7, 5), True, torch.float16, True),
+        ((8, 0), True, torch.bfloat16, True),
+        ((8, 0), False, torch.bfloat16, False),
+    ],
+)
+def test_the_defaults_are_ones_that_the_card_can_run(capability, triton, dtype, compiled, monkeypatch):
+    monkeypatch.setattr(runtime_module, "open_device", lambda name: torch.device("cuda:0"))
+    monkeypatch.setattr(runtime_module, "find_spec", lambda name: triton)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    runtime = Runtime.choose(TrainConfig())
+    assert (runtime.dtype, runtime.compile, runtime.cuda_graphs) == (dtype, compiled, compiled)
 
 
 def test_accumulation_makes_the_update_of_the_whole_batch():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -53,6 +54,15 @@ def test_a_build_without_nvcc_says_so(monkeypatch):
     described = ops.describe_backends()
     assert described["anchor_nms"]["cuda"] == "reference (the extension was built without nvcc)"
     assert described["npair_loss"] == {"cpu": f"C++ ({_C.instruction_set()})", "cuda": "Triton"}
+
+
+@pytest.mark.parametrize(("major", "backend"), [(7, "reference (Triton needs compute capability 8.0)"), (8, "Triton")])
+def test_a_card_that_triton_does_not_support_takes_the_reference(major, backend, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(major=major))
+    monkeypatch.setitem(_backend._missing, "CUDA", "")
+    described = ops.describe_backends()
+    assert (described["npair_loss"]["cuda"], described["anchor_nms"]["cuda"]) == (backend, "CUDA")
 
 
 def test_importing_the_ops_reads_the_environment_and_loads_little():
