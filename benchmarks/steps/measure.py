@@ -133,11 +133,12 @@ def measure(settings: dict[str, Any], check_only: bool = False) -> dict[str, Any
                 name: side.training() if mode == "training" else side.inference(compiled=name == "expert")
                 for name, side in sides.items()
             }
-            for name, call in calls.items():  # compiles, makes the optimiser's state and records any CUDA graph
-                for _ in range(3 if device == "cuda" else name != "published"):
+            for name, call in calls.items():  # compiles, and makes the optimiser's state
+                if device == "cuda" or name != "published":
                     call()
             if check_only:
                 continue
+            # The second call records any CUDA graph. Replays allocate nothing, so they would show no memory.
             peaks = {name: machine.peak_bytes(call, device) for name, call in calls.items()}
             record[mode] = {"peak_bytes": peaks, "seconds": machine.time_interleaved(calls, device, turns=(2, 4))}
             if mode == "training":
