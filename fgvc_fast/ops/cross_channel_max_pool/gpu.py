@@ -25,7 +25,7 @@ def cross_channel_max_pool_backward(
     _route[tiling.sweeping](grad, winners, grad_x, grad.shape[1], **tiling.constants)
 
 
-def group_tiling(x: Tensor, groups: int, rows: int) -> dict[str, Any]:
+def group_tiling(x: Tensor, groups: int, rows: int, warps: int = 4) -> dict[str, Any]:
     """Constants for tiles of [members, groups, positions] with about `rows` channels."""
     _, channels, height, width = x.shape
     largest = cdiv(channels, groups)
@@ -43,7 +43,7 @@ def group_tiling(x: Tensor, groups: int, rows: int) -> dict[str, Any]:
         "WINDOW": power_of_two(block_k * largest + ALIGNMENT.value - 1) if windowed else 0,
         "BLOCK_K": block_k,
         "BLOCK_S": block_s,
-        "num_warps": 4 if members <= MAP_TILE else 16,
+        "num_warps": warps if members <= MAP_TILE else 16,
     }
 
 

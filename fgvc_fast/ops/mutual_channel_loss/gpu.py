@@ -44,7 +44,7 @@ def mutual_channel_loss_forward(
 ) -> None:
     batch = x.shape[0]
     logits, shortfalls = torch.empty_like(grad_logits), torch.empty_like(grad_logits)
-    tiling = group_tiling(x, num_classes, rows=64)
+    tiling = group_tiling(x, num_classes, rows=64, warps=8)  # it holds several tiles, and 4 warps would spill
     _pool_groups[(batch * cdiv(num_classes, tiling["BLOCK_K"]),)](
         x, mask, masked_winners, softmax_winners, log_norms, shares, logits, shortfalls, **tiling
     )

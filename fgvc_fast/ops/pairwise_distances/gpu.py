@@ -13,7 +13,7 @@ ZERO_SQUARED_NORM = tl.constexpr(reference.ZERO_SQUARED_NORM)
 PRECISION = tl.constexpr("tf32x3")  # never plain TF32, whose products would not cancel against the norms
 BLOCK = tl.constexpr(64)
 STEP = tl.constexpr(32)  # along the summed axis
-BACKWARD_STEP = tl.constexpr(16)  # it holds more tiles, and 32 would spill registers
+BACKWARD_STEP = tl.constexpr(16)  # it holds more tiles, and 32 or a third stage would spill registers
 
 
 def pairwise_distances_forward(
@@ -45,7 +45,7 @@ def pairwise_distances_backward(
         if needed:
             _distances_backward[(cdiv(own[1], BLOCK.value) * cdiv(depth, BLOCK.value),)](
                 grad, scale, distances, squared_norms, *own, *other, out, depth, metric, y is None, out is grad_y,
-                num_warps=8,
+                num_warps=8, num_stages=2,
             )  # fmt: skip
 
 
