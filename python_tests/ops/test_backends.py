@@ -10,9 +10,10 @@ import torch
 
 from fgvc_fast import _C, ops
 from fgvc_fast.ops import _backend
+from fgvc_fast.testing import cases
+from fgvc_fast.testing.comparison import run
 
-from . import cases
-from .cases import BASIC, run
+from .cases import BASIC
 
 
 def profiled_ops(case):

@@ -8,9 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fgvc_fast import ops
+from fgvc_fast.testing import cases
+from fgvc_fast.testing.comparison import assert_matches_reference, is_float, run
 
-from . import cases
-from .cases import BASIC, FURTHER, NOT_DIFFERENTIABLE, assert_matches_reference, is_float, run
+from .cases import BASIC, FURTHER, NOT_DIFFERENTIABLE
 
 DIFFERENTIABLE = [case for case in BASIC if case.op not in NOT_DIFFERENTIABLE]
 MAP_OPS = ("multi_excite", "cross_channel_max_pool", "mutual_channel_loss", "bilinear_pool", "crop_regions")

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from fgvc_fast import ops
-
-from . import cases
-from .cases import assert_matches_reference, run
+from fgvc_fast.testing import cases
+from fgvc_fast.testing.comparison import assert_matches_reference, run
 
 pytestmark = pytest.mark.with_reference
 both_layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from fgvc_fast import ops
-
-from . import cases
-from .cases import randn, run
+from fgvc_fast.testing import cases
+from fgvc_fast.testing.cases import randn
+from fgvc_fast.testing.comparison import run
 
 
 def assert_same(ours, literal, arguments):

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from fgvc_fast import _C, ops
+from fgvc_fast.testing import cases
 
-from . import cases
 from .no_gpu import emulation
 
 ROOT = Path(__file__).parents[2]

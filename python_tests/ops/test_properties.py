@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from . import cases
+from fgvc_fast.testing import cases
+from fgvc_fast.testing.comparison import assert_matches_reference
 
 sizes = st.integers
 metrics = st.sampled_from(["euclidean", "cosine", "dot"])
@@ -44,6 +45,6 @@ def test_random_calls_match_the_reference(kernel_device, request):
     @given(any_case, st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), st.booleans())
     def check(case, dtype, channels_last):
         torch.manual_seed(0)
-        cases.assert_matches_reference(case, case.arguments(kernel_device, dtype, channels_last))
+        assert_matches_reference(case, case.arguments(kernel_device, dtype, channels_last))
 
     check()

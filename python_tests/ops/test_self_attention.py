@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fgvc_fast import ops
+from fgvc_fast.testing.comparison import assert_matches_reference, run
 
-from .cases import assert_matches_reference, run
 from .test_contract import RecordCalls, scattered
 
 pytestmark = pytest.mark.skipif(
