@@ -66,7 +66,8 @@ class TrainConfig:
         dataset: Whose settings the recipe uses, where they differ. Without it, told from the data's layout.
         backbone: A timm name such as resnet50.tv_in1k. Without it, the paper's.
         pretrained: Start from the backbone's published weights.
-        frozen_stages: The weights of this many of the backbone's first stages, and of its stem, do not train.
+        frozen_stages: This many of the backbone's first stages, and its stem, keep their weights and statistics.
+        frozen_statistics: All of the backbone's BatchNorm layers keep their statistics, and do not use the batch's.
         image_size: Side of the square that the model sees.
         image_scales: Training passes through these shares of image_size in equal stretches, as in [0.5, 0.75, 1].
         resize_ratio: Images are resized to image_size times this, then cropped.
@@ -112,6 +113,7 @@ class TrainConfig:
     backbone: str | None = None
     pretrained: bool = True
     frozen_stages: int = 0
+    frozen_statistics: bool = False
     image_size: int = DEFAULT_IMAGE_SIZE
     image_scales: tuple[float, ...] = (1.0,)
     resize_ratio: float = 1.34

@@ -1,6 +1,7 @@
 """Checks that one model's sides agree, then times their training steps and inference."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -87,12 +88,18 @@ def _sides(config: TrainConfig) -> dict[str, Side]:
     return sides
 
 
+def _convolution_backward(grad: Any, _: Any, weight: Any, *arguments: Any, **__: Any) -> int:
+    """Torch's own count forgets the groups. The last argument says which gradients are needed."""
+    return 2 * math.prod(grad) * math.prod(weight[1:]) * sum(arguments[-1][:2])
+
+
 def _operations(ours: Side) -> dict[str, int]:
     """Of the convolutions and matrix products in our formulas, counted without computing them."""
     objective = copy.deepcopy(ours.model).objective().to("meta")
     images = ours.images.to("meta", torch.float32)
     with ops.use_backend("reference"):
-        with FlopCounterMode(display=False) as training:
+        formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+        with FlopCounterMode(display=False, custom_mapping=formulas) as training:
             objective.train()(images, torch.zeros(len(images), dtype=torch.int64, device="meta")).loss.backward()
         with FlopCounterMode(display=False) as inference, torch.no_grad():
             objective.model.eval()(images)
@@ -119,7 +126,7 @@ def _phases(call: machine.Call, device: str) -> dict[str, float]:
 def measure(settings: dict[str, Any], check_only: bool = False) -> dict[str, Any]:
     """Quartiles of seconds, and the peak bytes that a call adds, by mode and side."""
     torch.manual_seed(0)
-    config = recipes.resolve(settings | {"frozen_stages": 0}, "cub")
+    config = recipes.resolve(settings | {"frozen_stages": 0, "frozen_statistics": False}, "cub")
     sides = _sides(config)
     runtime = sides["ours"].runtime
     device = runtime.device.type

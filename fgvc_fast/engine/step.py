@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fgvc_fast.config import Phase, TrainConfig
@@ -12,9 +12,20 @@ from fgvc_fast.engine.compilation import compile_objective
 from fgvc_fast.engine.optim import create_optimizer
 from fgvc_fast.engine.ranks import ALONE, Ranks
 from fgvc_fast.engine.runtime import Runtime, nvtx_range
-from fgvc_fast.models import Objective
+from fgvc_fast.models import Model, Objective
 
 MIN_LOSS_SCALE = 2.0**-14  # gradients that overflow even then are not float16's fault
+
+
+def _freeze(model: Model[Any], config: TrainConfig) -> list[nn.Module]:
+    """Stop the early stages' weights from training, and return the layers that must stay in eval mode."""
+    layers = model.spec.backbone.early_layers(model.backbone, config.frozen_stages)
+    for layer in layers:
+        for parameter in layer.parameters(recurse=False):
+            parameter.requires_grad_(False)
+    if config.frozen_statistics:
+        layers += [layer for layer in model.backbone.modules() if isinstance(layer, nn.BatchNorm2d)]
+    return layers
 
 
 class TrainStep:
@@ -27,8 +38,7 @@ class TrainStep:
         objective.train().zero_grad()
         objective.updates_itself = False
         objective.model.backbone.requires_grad_(not phase.freeze_backbone)
-        for parameter in objective.model.spec.backbone.early_parameters(objective.model.backbone, config.frozen_stages):
-            parameter.requires_grad_(False)
+        self.in_eval_mode = _freeze(objective.model, config)
         self.parameters = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
         self.optimizer = create_optimizer(objective.model, config, phase)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -47,6 +57,8 @@ class TrainStep:
 
     def __call__(self, images: Tensor, targets: Tensor, lr_factor: float = 1.0) -> dict[str, Tensor]:
         """Update at `lr_factor` times the peak rates, and return the loss's terms. It never waits for the device."""
+        for layer in self.in_eval_mode:  # at every step, since scoring ends with `train()`
+            layer.training = False
         passes, terms, observed = self.config.accumulate, [], []
         for number, batch in enumerate(zip(images.chunk(passes), targets.chunk(passes), strict=True), 1):
             if self.runtime.cuda_graphs:

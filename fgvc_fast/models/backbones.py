@@ -71,21 +71,21 @@ class BackboneSpec:
         finally:
             network.train(was_training)
 
-    def early_parameters(self, backbone: nn.Module, stages: int) -> list[nn.Parameter]:
+    def early_layers(self, backbone: nn.Module, stages: int) -> list[nn.Module]:
         """Those of the stem and the first `stages` stages. Stage 1 has stride 4, and each later one doubles it."""
         if not stages:
             return []
-        parameters: list[nn.Parameter] = []
+        early: list[nn.Module] = []
         for network in backbone.modules():
             taps = getattr(network, "feature_info", [])  # a list, which a feature network wraps
             names = [tap["module"] for tap in getattr(taps, "info", taps) if tap["reduction"] <= 2 << stages]
             ends = tuple(f"{name}.".replace(".", "_") for name in names)  # as feature networks flatten them
             layers = [(f"{name}.".replace(".", "_"), layer) for name, layer in network.named_modules()]
             last = max((index for index, (name, _) in enumerate(layers) if name.startswith(ends)), default=0)
-            parameters += [p for _, layer in layers[1 : last + 1] for p in layer.parameters(recurse=False)]
-        if not parameters:
+            early += [layer for _, layer in layers[1 : last + 1]]
+        if not early:
             raise InputError(f"backbone {self.name!r} has no early stages to freeze; set frozen_stages=0")
-        return parameters
+        return early
 
 
 class ConvBackbone(nn.Module):

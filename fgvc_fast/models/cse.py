@@ -60,6 +60,8 @@ class CSE(Model[CSEOptions]):
         self.fusions = nn.ModuleList(StageFusion(*channels) for _ in self.branches if fused)
         concatenated = len(self.branches) * sum(channels) + len(self.fusions) * channels[0]
         self.classifier = nn.Linear(channels[0] if options.combine == "add" else concatenated, spec.num_classes)
+        # Max-pooled features are large, so the usual random start adds noise that a short run never trains away.
+        nn.init.normal_(self.classifier.weight, std=1e-3)
 
     def _fusion_inputs(self, stages: list[Tensor]) -> list[tuple[Any, Tensor, Tensor]]:
         """Each branch's fusion with its shallow and deep gated maps."""

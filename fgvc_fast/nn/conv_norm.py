@@ -1,5 +1,6 @@
 """A convolution and the BatchNorm, gate, residual and activation after it, by the fastest route that is exact."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -96,6 +97,11 @@ def _folded(conv: Any, norm: Any, x: Tensor, residual: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._convolution_pointwise.binary(x, residual, *arguments, "add", None, None, [], None)
 
 
+def _needs_gradient(layers: tuple[nn.Module, ...], *inputs: Tensor | None) -> bool:
+    tensors = itertools.chain(inputs, *(layer.parameters() for layer in layers))
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def conv_norm(
     conv: Any,
     norm: Any,
@@ -108,7 +114,7 @@ def conv_norm(
     """act(attention(norm(conv(x))) + residual), for any layers."""
     gate, relu = _gate_of(attention), is_plain(act, nn.ReLU)
     usual = is_plain(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats and norm.momentum is not None
-    inferring = not (norm.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+    inferring = not (norm.training or torch.compiler.is_compiling() or _needs_gradient((conv, norm), x, residual))
 
     if not usual or (attention is not None and gate is None):
         x, relu = norm(_convolve(conv, x)), False

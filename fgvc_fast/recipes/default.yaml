@@ -21,12 +21,22 @@
 - when: {weights: [none]}
   set: {lr: 1.0e-3}
 
+# Early stages need not change for photographs, and take half of a step.
+- when: {weights: ["resnet*", "resnext*"]}
+  set: {frozen_stages: 2}
+- when: {model: [baran, bpr_rpn]}  # they put new layers into every block
+  set: {frozen_stages: 0}
+
 - when: {model: [bcnn]}
   set: {head_lr: 5.0e-3, phases: [{share: 1, freeze_backbone: true}, {share: 5}]}
 - when: {model: [cse], weights: ["*.*"]}  # max-pooled features are large
   set: {head_lr: 5.0e-4}
 - when: {model: [baran]}
   set: {head_lr: 1.0e-3, options: {pooling: avg}}
+- when: {model: [baran], weights: ["*.*"]}  # a small batch's statistics spoil the features faster than its head learns
+  set: {frozen_statistics: true}
+- when: {model: [baran], weights: *lamb}
+  set: {lr: 2.0e-4}
 - when: {model: [cross_x]}  # three classifiers add up; averaging is the paper's choice for all data but birds
   set: {head_lr: 1.0e-3, options: {shallow_pool: avg}}
 - when: {model: [nts_net, bpr_rpn]}

@@ -131,3 +131,36 @@ def test_compiled_code_is_kept_in_the_users_cache_under_the_ops_source(tmp_path,
     with compiler_settings(TrainConfig()):
         assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "chosen")
         assert torch.compiler.config.cache_key_tag != tag
+
+
+@pytest.mark.parametrize(
+    ("name", "backbone", "trains"),
+    [
+        ("plain", "test_resnet", ("layer3", "layer4")),
+        ("nts_net", "test_resnet", ("layer3", "layer4")),
+        ("plain", "test_convnext", ("stages.2", "stages.3", "head")),
+        ("cse", "test_convnext", ("stages_2", "stages_3")),
+    ],
+)
+def test_frozen_stages_keep_their_weights_and_statistics(name, backbone, trains):
+    objective = objective_of(name, backbone)
+    before, step = copy.deepcopy(objective.model.state_dict()), step_of(objective, frozen_stages=2)
+    objective.train()
+    step(torch.randn(4, 3, 64, 64), TARGETS)
+    changed = [key for key, value in objective.model.state_dict().items() if not torch.equal(value, before[key])]
+    stages = {next((stage for stage in trains if stage in key), key) for key in changed if "backbone" in key}
+    assert stages == set(trains)
+
+
+def test_frozen_statistics_leave_the_weights_and_the_new_layers_training():
+    objective = objective_of("mc_loss")
+    before = copy.deepcopy(objective.model.state_dict())
+    step_of(objective, frozen_statistics=True)(torch.randn(4, 3, 64, 64), TARGETS)
+    changed = {key for key, value in objective.model.state_dict().items() if not torch.equal(value, before[key])}
+    assert {key for key in changed if "running_mean" in key} == {"head.2.running_mean", "head.4.running_mean"}
+    assert "backbone.net.bn1.weight" in changed
+
+
+def test_a_backbone_without_stages_cannot_freeze_them():
+    with pytest.raises(ValueError, match="no early stages to freeze"):
+        step_of(objective_of("plain", "test_vit"), frozen_stages=1)

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from benchmarks.steps import measure, report
+from benchmarks.steps.literal import literal_copy, literal_ops
+
+
+@pytest.mark.parametrize("name", ["baran", "bpr_rpn", "cal", "cse", "trs_deit"])
+def test_the_literal_models_have_our_losses_and_gradients(name, tiny):
+    ours = tiny(name).double()
+    for parameter in ours.parameters():  # many start at zero, which would hide a difference
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    images, targets = torch.randn(4, 3, 64, 64).double(), torch.tensor([0, 0, 1, 1])
+
+    def results(model):
+        torch.manual_seed(1)
+        loss = model.train().objective()(images, targets).loss
+        gradients = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+        return loss, gradients, model.eval()(images)
+
+    literal = literal_copy(ours)
+    expected = results(ours)
+    with literal_ops():
+        for actual, truth in zip(results(literal), expected, strict=True):
+            assert (actual - truth).norm() < 1e-3 * truth.norm()  # the baselines' crops are in float32
+
+
+def test_a_record_has_every_figure(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda module, **_: module)
+    monkeypatch.setattr(measure.machine, "matrix_rate", lambda *_: 1.0)
+    settings = {"model": "plain", "backbone": "resnet18", "image_size": 32, "batch_size": 2, "device": "cpu"}
+    record = measure.measure(settings)
+    assert record["inference"]["floor"] == pytest.approx(2 * 2 * 1.82e9 / 49, rel=0.02)  # 1.82 GMAC at 224 pixels
+    assert 2.9 < record["training"]["floor"] / record["inference"]["floor"] < 3
+    assert list(record["training"]["phases"]) == ["forward", "backward", "optimizer"]
+    for mode in ("training", "inference"):
+        assert {line.count("|") for line in report.table([record], mode).splitlines()} in ({8}, {9})
