@@ -19,12 +19,13 @@ MIN_LOSS_SCALE = 2.0**-14  # gradients that overflow even then are not float16's
 
 def _freeze(model: Model[Any], config: TrainConfig) -> list[nn.Module]:
     """Stop the early stages' weights from training, and return the layers that must stay in eval mode."""
-    layers = model.spec.backbone.early_layers(model.backbone, config.frozen_stages)
+    layers = model.spec.backbone.early_layers(model, config.frozen_stages)
     for layer in layers:
         for parameter in layer.parameters(recurse=False):
             parameter.requires_grad_(False)
     if config.frozen_statistics:
-        layers += [layer for layer in model.backbone.modules() if isinstance(layer, nn.BatchNorm2d)]
+        in_backbone = set(model.backbone.parameters())  # which a twin shares
+        layers += [each for each in model.modules() if isinstance(each, nn.BatchNorm2d) and each.weight in in_backbone]
     return layers
 
 

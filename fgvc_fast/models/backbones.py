@@ -71,12 +71,12 @@ class BackboneSpec:
         finally:
             network.train(was_training)
 
-    def early_layers(self, backbone: nn.Module, stages: int) -> list[nn.Module]:
-        """Those of the stem and the first `stages` stages. Stage 1 has stride 4, and each later one doubles it."""
+    def early_layers(self, model: nn.Module, stages: int) -> list[nn.Module]:
+        """Each timm network's stem and first `stages` stages. Stage 1 has stride 4, and each later one doubles it."""
         if not stages:
             return []
         early: list[nn.Module] = []
-        for network in backbone.modules():
+        for network in model.modules():
             taps = getattr(network, "feature_info", [])  # a list, which a feature network wraps
             names = [tap["module"] for tap in getattr(taps, "info", taps) if tap["reduction"] <= 2 << stages]
             ends = tuple(f"{name}.".replace(".", "_") for name in names)  # as feature networks flatten them
