@@ -76,6 +76,7 @@ def test_other_encodings_are_refused_rather_than_guessed(tmp_path, encoding):
     [
         ("path,label\n1.jpg,007\n2.jpg,7\n", 2, "'007' and '7' look alike"),
         ("path,label\n1.jpg,Blue Jay\n2.jpg,blue_jay\n", 2, "'Blue Jay' and 'blue_jay' look alike"),
+        ("path,label\n1.jpg,Le Conte's\n2.jpg,Le-Conte’s\n", 2, "look alike"),
         ("path,label\n1.jpg,a\n1.jpg,a\n", 1, "1 rows of"),
         ("path,label,split\n1.jpg,a,train\n2.jpg,,test\n", 1, "have no label and are left out"),
         ("path,label,is_train\n1.jpg,a,0\n", 1, "no split column, and its columns ['is_train'] are not used"),
