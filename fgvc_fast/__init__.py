@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fgvc_fast import nn, ops
+    from fgvc_fast import data, models, nn, ops
     from fgvc_fast.engine import evaluate, train
     from fgvc_fast.explanation import explain
     from fgvc_fast.inference import embed, export, iter_predictions, predict
@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 __all__ = [
     "__version__",
     "create_model",
+    "data",
     "embed",
     "evaluate",
     "explain",
@@ -22,6 +23,7 @@ __all__ = [
     "iter_predictions",
     "list_models",
     "load",
+    "models",
     "nn",
     "ops",
     "predict",
@@ -46,7 +48,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "ops"):
+    if name in ("data", "models", "nn", "ops"):
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
