@@ -14,6 +14,7 @@ from fgvc_fast.ops._backend import declare_op
 Context = Any  # autograd's context object, which takes arbitrary attributes
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_VALUES = (type(None), bool, int, float, str)
 _USUAL_KEYS = sum(
     torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
     for key in ("BackendSelect", "ADInplaceOrView")
@@ -44,7 +45,7 @@ def _is_plain_call(inputs: tuple[Any, ...]) -> bool:
         if isinstance(each, Tensor):
             if type(each) not in _PLAIN_TYPES or each._is_zerotensor() or each.is_neg():
                 return False
-        elif isinstance(each, list):  # of tensors: such calls are long anyway
+        elif type(each) not in _PLAIN_VALUES:  # a list of tensors, or a NumPy number that the schema must convert
             return False
     return True
 

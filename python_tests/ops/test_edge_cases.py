@@ -189,9 +189,10 @@ def test_euclidean_distances_can_be_masked_in_place(kernel_device):
     assert_matches_reference(lambda x: ops.pairwise_distances(x).fill_diagonal_(torch.inf).amin(1), (x,))
 
 
-def test_counts_may_be_numpy_integers(kernel_device):
+def test_counts_and_fractions_may_be_numpy_numbers(kernel_device):
     x = torch.randn(1, 4, 2, 2, device=kernel_device)
     assert torch.equal(ops.cross_channel_max_pool(x, np.int64(2)), ops.cross_channel_max_pool(x, 2))
+    assert torch.equal(ops.bilinear_pool(x, eps=np.float32(0.5)), ops.bilinear_pool(x, eps=0.5))
 
 
 def test_squares_are_flipped_slices_of_their_pictures(kernel_device):
