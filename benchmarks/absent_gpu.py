@@ -106,13 +106,13 @@ def tensor_bytes(values: Any) -> int:
     return sum({t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in _tensors(values)}.values())
 
 
-def _driver(architecture: int) -> Any:
+def absent_driver(architecture: int, launcher: Any = lambda source, metadata: lambda *arguments: None) -> Any:
     """The part of Triton's driver that a launch needs in order to compile."""
     return SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps its kernels by device
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        launcher_cls=lambda source, metadata: lambda *arguments: None,
+        launcher_cls=launcher,
         utils=SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY},
             load_binary=lambda *_: (1, 1, 0, 0, 1024),
@@ -142,6 +142,6 @@ def compiling_for(architecture: int) -> Iterator[list[Launch]]:
         with mock.patch.multiple(torch, bmm=library, sum=library):
             _registration.gpu_kernel(package, name)(*arguments)
 
-    triton.runtime.driver.set_active(_driver(architecture))
+    triton.runtime.driver.set_active(absent_driver(architecture))
     with mock.patch.object(triton.JITFunction, "run", record), mock.patch.object(_registration, "launch", launch):
         yield launches

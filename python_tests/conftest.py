@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and "FGVC_FAST_TEST_PTX" not in os.environ:
     # Triton reads this on import, and then runs kernels on CPU tensors.
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from fgvc_fast.ops import _registration, use_backend
 
 from .no_gpu import emulation
 
-# Without a GPU, "simulated_gpu" is Triton's interpreter and the CUDA emulator, on CPU tensors.
+# Without a GPU, "simulated_gpu" is `triton_on_cpu` and the CUDA emulator, on CPU tensors.
 GPU = "gpu" if torch.cuda.is_available() else "simulated_gpu"
 KERNELS = [*_C.instruction_sets(), GPU]
 
@@ -15,6 +17,17 @@ KERNELS = [*_C.instruction_sets(), GPU]
 @pytest.fixture(scope="session")
 def emulated_nms(tmp_path_factory):
     return emulation.build(tmp_path_factory.mktemp("emulator"), "address,undefined")
+
+
+@pytest.fixture(scope="session")
+def triton_on_cpu():
+    """Triton's interpreter or, with FGVC_FAST_TEST_PTX=90 for example, the code that it compiles for sm_90."""
+    from .no_gpu import interpreter, ptx
+
+    if architecture := os.environ.get("FGVC_FAST_TEST_PTX"):
+        ptx.install(int(architecture))
+    else:
+        interpreter.patch()
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +46,6 @@ def kernel_device(request, monkeypatch):
         with use_backend("gpu"):
             yield "cuda"
     elif request.param == "simulated_gpu":
-        from .no_gpu import interpreter
 
         def launch(package, name, first, arguments):
             is_nms = name == "anchor_nms_forward"
@@ -41,7 +53,7 @@ def kernel_device(request, monkeypatch):
             with np.errstate(all="ignore"):
                 kernel(*arguments)
 
-        interpreter.patch()
+        request.getfixturevalue("triton_on_cpu")
         monkeypatch.setattr(_registration, "launch", launch)
         with use_backend("cpu"):
             yield "cpu"

@@ -1,5 +1,6 @@
 """`fgvc-fast info --check`."""
 
+import os
 import re
 
 import pytest
@@ -59,7 +60,7 @@ def test_a_planted_fault_is_caught_and_named(kernel, spoil, words, capsys, monke
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sound_kernels_raise_no_alarm(dtype, kernel_device, request):
-    if "simulated" in request.node.name:
+    if "simulated" in request.node.name and "FGVC_FAST_TEST_PTX" not in os.environ:
         pytest.skip("too slow to interpret")
-    for trial in trials(dtype):
+    for trial in (each for each in trials(dtype) if each.case.op in ops.describe_backends()):
         assert all(difference.is_rounding for difference in trial.outcome(torch.device(kernel_device))), trial

@@ -142,10 +142,7 @@ def test_cuda_nms_has_no_data_race_under_emulation(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="checks the interpreter")
-def test_the_interpreter_catches_an_overrun():
-    from .no_gpu import interpreter
-
-    interpreter.patch()
+def test_the_interpreter_catches_an_overrun(triton_on_cpu):
     kernel = import_module("fgvc_fast.ops.cross_channel_max_pool.gpu").cross_channel_max_pool_forward
     with pytest.raises(Exception, match="out of bounds"):
         kernel(torch.zeros(2, 4, 2, 2), 2, torch.empty(1, 2, 2, 2), torch.empty(2, 2, 2, 2, dtype=torch.uint8))
