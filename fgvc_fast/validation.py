@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jsonargparse
@@ -45,6 +46,14 @@ def check_format(header: Mapping[str, Any], newest: int) -> None:
         raise InputError(f"its format {header['format_version']} is newer than this fgvc_fast reads; upgrade")
 
 
+@cache
+def _parser(schema: type) -> jsonargparse.ArgumentParser:
+    """Making one reads the class's source, which takes longer than any parse."""
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(schema)
+    return parser
+
+
 def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str) -> Settings:
     """Make the dataclass `schema` from plain values, checking names and types."""
     if not isinstance(values, Mapping):
@@ -54,8 +63,7 @@ def build_settings(schema: type[Settings], values: Mapping[str, Any], kind: str)
         check_name(kind, str(name), defaults)
         if value is None and defaults[name] is not None:
             raise InputError(f"{kind} {name!r} needs a value")
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(schema)
+    parser = _parser(schema)
     try:
         parsed = parser.instantiate(parser.parse_object(dict(values)))
     except jsonargparse.ArgumentError as error:

@@ -4,6 +4,7 @@ import base64
 import heapq
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -113,12 +114,13 @@ def _describe_run(folder: Path) -> dict[str, Any]:
     """What the page takes from the run's result file."""
     with open_result(folder) as result:
         hardware = {name: value for name, value in result["environment"].items() if name != "backends"}
+        above_data = re.escape(str(Path(result["config"]["data"] or ".").parent).rstrip("/") + "/")
         return {
             "name": folder.resolve().name,
             "epochs": len(result["history"]),
             "saved_epoch": result.get("epoch", len(result["history"])),
             "seconds": result["seconds"],
-            "notes": result["notes"],
+            "notes": [re.sub(rf"(?<!\S){above_data}", "", note) for note in result["notes"]],
             "settings": list(_flatten(result["config"] | hardware)),
             "charts": [_embed(title, "svg+xml", chart) for title, chart in training_charts(result["history"])],
         }

@@ -49,6 +49,7 @@ def run(tmp_path_factory):
                 draw_bird(label, 100 * len(split) + 10 * label + number).save(
                     folder / f'<i>"{number}.jpg', comment="GPS"
                 )
+    draw_bird(0, 0).save(root / "data" / "train" / "loose.jpg")  # which a note names with its folder
     settings = {"backbone": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 2, "batch_size": 4}
     return fgvc_fast.train(model="osme_mamc", data=root / "data", out=root / "<u>run", **settings).checkpoint.parent
 
@@ -77,6 +78,7 @@ def test_the_page_holds_the_runs_figures_as_text_and_nothing_from_outside(run, c
     assert all(image.keys() == {"src", "alt"} and image["src"].startswith("data:image/") for image in page.images)
     assert all(attributes["href"].startswith("#") for tag, attributes in page.tags if tag == "a")
     assert not any(b"GPS\xff" in base64.b64decode(image["src"].partition(",")[2]) for image in page.images)
+    assert any("directly in data/train have" in text for text in page.texts)
     assert not any(run.parent.name in text for text in page.texts)
 
 
