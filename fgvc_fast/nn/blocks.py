@@ -15,7 +15,8 @@ Network = TypeVar("Network", bound=nn.Module)
 
 def runs_fused(module: nn.Module, x: Tensor) -> bool:
     """Whether `fuse_blocks` asked for it on this device. Exported and traced graphs keep to torch's own ops."""
-    if not isinstance(x, Tensor) or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # Not `is_exporting()`, which torch 2.11 also takes to be true under `torch.compile`.
+    if not isinstance(x, Tensor) or torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return False
     return x.device.type in getattr(module, "fused_devices", ()) and not takes_reference("fused_batch_norm", x)
 

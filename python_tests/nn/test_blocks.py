@@ -123,3 +123,11 @@ def test_fusion_can_be_turned_off_and_stays_out_of_exported_graphs():
     x = images()
     assert "fgvc_fast" not in str(torch.export.export(fused.eval(), (x,)).graph)
     assert torch.equal(fuse_blocks(fused, ())(x), plain.eval()(x))
+
+
+def test_compiled_blocks_stay_fused():
+    graphs, block = [], pair("basic")[1].layer1[0]
+    torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(
+        torch.randn(2, 64, 4, 4)
+    )
+    assert "fused_batch_norm_scale" in graphs[0]
