@@ -1,4 +1,4 @@
-"""python -m benchmarks.ops.publish: rewrites the docs' tables and chart from benchmarks/results/ops_*.json."""
+"""python -m benchmarks.ops.publish: rewrites the docs' tables and chart from benchmarks/results/{ops,steps}_*.json."""
 
 import json
 import re
@@ -9,9 +9,11 @@ from matplotlib import pyplot, ticker
 
 from benchmarks.ops import report
 from benchmarks.ops.report import Record
+from benchmarks.steps import report as step_report
 
 ROOT = Path(__file__).resolve().parents[2]
 MAIN = "ops_cpu"  # the results that the README and the chart show
+HEADLINE_MODELS = ("plain", "osme_mamc", "cse", "baran", "bpr_rpn", "trs_deit")
 
 
 def headline(records: list[Record]) -> str:
@@ -62,8 +64,13 @@ def main() -> None:
         if path.stem == MAIN:
             blocks["headline"] = headline(records)
             draw(results, ROOT / "docs" / "speed-ups.svg")
-    for page in (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "op-timings.md"):
-        fill(page, blocks)
+    for path in (ROOT / "benchmarks" / "results").glob("steps_*.json"):
+        results = json.loads(path.read_text())
+        blocks[f"{path.stem} machine"] = report.describe_machine(results)
+        blocks[f"{path.stem} headline"] = step_report.headline(results["records"], HEADLINE_MODELS)
+        blocks |= {f"{path.stem} {mode}": step_report.table(results["records"], mode) for mode in step_report.HEADERS}
+    for page in ("README.md", "docs/performance.md", "docs/op-timings.md", "docs/steps.md"):
+        fill(ROOT / page, blocks)
 
 
 if __name__ == "__main__":
