@@ -90,6 +90,7 @@ class TrainConfig:
         decay_every: The step and exponential schedules multiply by decay_factor in this many epochs.
         decay_at: The milestones schedule multiplies by decay_factor at these shares of the phase.
         decay_factor: See decay_every and decay_at.
+        average: The model ends as the mean of its weights over this last share of the steps.
         phases: Stretches of training, as in [{share: 1, freeze_backbone: true}, {share: 2}].
         seed: Seeds the new weights, the order of images and the augmentation.
         device: Such as cpu or cuda:1. Without it, a GPU if there is one.
@@ -133,10 +134,11 @@ class TrainConfig:
     weight_decay: float = 0.05
     clip_grad_norm: float | None = None
     warmup: float = 0.1
-    schedule: Literal["cosine", "step", "exponential", "milestones"] = "cosine"
+    schedule: Literal["cosine", "step", "exponential", "milestones", "constant"] = "cosine"
     decay_every: float = 30.0
     decay_at: tuple[float, ...] = ()
     decay_factor: float = 0.1
+    average: float = 0.0
     phases: tuple[Phase, ...] = (Phase(),)
 
     seed: int = 0
@@ -159,7 +161,7 @@ class TrainConfig:
         check_range(0, 3, frozen_stages=self.frozen_stages)
         check_range(0, 2**32 - 1, seed=self.seed)
         check_range(1e-6, clip_grad_norm=self.clip_grad_norm, decay_every=self.decay_every)
-        check_range(0, 1, warmup=self.warmup, decay_factor=self.decay_factor)
+        check_range(0, 1, warmup=self.warmup, decay_factor=self.decay_factor, average=self.average)
         check_range(0.01, 0.9, holdout=self.holdout, validation_share=self.validation_share)
         check_range(1, validate_every=self.validate_every)
         check_range(0, checkpoint_every=self.checkpoint_every)

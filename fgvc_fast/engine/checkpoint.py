@@ -19,7 +19,7 @@ from fgvc_fast.validation import InputError
 
 HEADER_KEY = "fgvc_fast_checkpoint"
 FORMAT_VERSION = 1
-TENSOR_GROUPS = ("objective", "optimizer", "best")
+TENSOR_GROUPS = ("objective", "optimizer", "best", "average")
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Checkpoint:
         objective: The model's state, with training-only state such as class centres.
         optimizer: The optimiser's state. Empty between phases.
         best: The best epoch's weights, with `select: best`.
+        average: The mean of the weights so far, during the steps that are averaged.
     """
 
     identity: Identity
@@ -75,6 +76,7 @@ class Checkpoint:
     objective: dict[str, Tensor] = field(default_factory=dict)
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     best: dict[str, Tensor] = field(default_factory=dict)
+    average: dict[str, Tensor] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         """Take the place of the folder's checkpoint, unless a tensor is not finite."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fgvc_fast.config import Phase, TrainConfig
 from fgvc_fast.data import EpochSampler, ImageSet, Request
+from fgvc_fast.engine.averaging import WeightAverage
 from fgvc_fast.engine.checkpoint import Checkpoint, reading
 from fgvc_fast.engine.interrupts import deferred_signals
 from fgvc_fast.engine.optim import lr_factor, phase_steps
@@ -56,6 +57,11 @@ class Trainer:
             with reading(self.folder):
                 load_distinct_state(self.objective, self.start.objective)
             self.selection.best_weights, self.start.objective, self.start.best = self.start.best, {}, {}
+        with reading(self.folder):
+            self._average = WeightAverage(
+                self.objective.model, self.config.average, len(self.sampler), self.start.average
+            )
+        self.start.average = {}
         self._next_save = time.perf_counter() + self.config.checkpoint_every
         phases = zip(self.config.phases, phase_steps(self.config.phases, len(self.sampler)), strict=True)
         with closing(images.batches(self._requests())) as batches, deferred_signals() as signals:
@@ -86,6 +92,7 @@ class Trainer:
             self.runtime.seed(int(np.random.SeedSequence((config.seed, step, self.ranks.index)).generate_state(1)[0]))
             factor = lr_factor(step - steps.start, config=config, steps=len(steps), steps_per_epoch=steps_per_epoch)
             progress.update(train_step(images, targets, factor), config.lr * phase.lr_scale * factor)
+            self._average.update(step)
             if progress.steps_in_epoch == steps_per_epoch:
                 train_step.check_loss_scale()
                 progress.end_epoch(self.selection.validate(progress.epoch))
@@ -116,6 +123,7 @@ class Trainer:
                 objective=distinct_state(self.objective),
                 optimizer=train_step.optimizer_state() if train_step else {},
                 best=self.selection.best_weights,
+                average=self._average.mean,
             ).write(self.folder)
 
         self.ranks.on_leader(write)

@@ -48,6 +48,8 @@ def lr_factor(step: int, *, config: TrainConfig, steps: int, steps_per_epoch: in
         return (step + 1) / warmup
     periods = step / steps_per_epoch / config.decay_every
     match config.schedule:
+        case "constant":
+            return 1.0
         case "cosine":
             return (1 + math.cos(math.pi * (step - warmup) / max(steps - warmup, 1))) / 2
         case "step":

@@ -53,6 +53,7 @@ def test_another_optimizer_does_not_inherit_the_recipes_rates():
     ("settings", "factors"),
     [
         ({"schedule": "cosine", "warmup": 0.2}, {0: 0.05, 19: 1, 20: 1, 60: 0.5, 100: 0}),
+        ({"schedule": "constant", "warmup": 0.2}, {0: 0.05, 20: 1, 99: 1}),
         ({"schedule": "step", "decay_every": 3}, {0: 1, 29: 1, 30: 0.1, 60: 0.01}),
         ({"schedule": "exponential", "decay_every": 2, "decay_factor": 0.81}, {0: 1, 10: 0.9, 20: 0.81}),
         ({"schedule": "milestones", "decay_at": (0.5, 0.75)}, {49: 1, 50: 0.1, 75: 0.01}),

@@ -39,10 +39,10 @@ def outcome(result):
         {"model": "bcnn", "phases": [{"share": 1, "freeze_backbone": True}, {"share": 2}]},
         {"model": "osme_mamc", "optimizer": "sgd", "lr": 0.01},
         {"model": "cal", "accumulate": 2, "augment": ["crop", "flip", "colour"]},
-        {"model": "nts_net", "options": {"dropout": 0.5}},
+        {"model": "nts_net", "options": {"dropout": 0.5}, "average": 0.5, "frozen_stages": 1},
         {"select": "best", "precision": "float16", "image_scales": [0.5, 1], "batch_size": 2},
     ],
-    ids=["two phases", "pair sampler", "running centres", "shared weights and dropout", "best epoch and loss scale"],
+    ids=["two phases", "pair sampler", "running centres", "shared, averaged weights", "best epoch and loss scale"],
 )
 def test_a_run_that_is_stopped_at_every_step_ends_as_one_that_never_was(train, stop, settings):
     settings = settings | {"epochs": 2, "log_every": 2}
