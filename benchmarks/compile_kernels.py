@@ -4,7 +4,6 @@ python -m benchmarks.compile_kernels [--models '[cse,baran]'] [--architectures '
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from benchmarks.absent_gpu import Launch, compiling_for, on_fake_cuda, resource_
 from fgvc_fast import _C, ops, recipes
 from fgvc_fast.config import TrainConfig
 from fgvc_fast.engine.scoring import procedures_of
+from fgvc_fast.engine.step import _freeze
 from fgvc_fast.nn import fuse_blocks
 
 FORMAT_VERSION = 1
@@ -74,6 +74,8 @@ def _use(config: TrainConfig, classes: int, dtype: torch.dtype) -> None:
         load(torch.uint8)
         for phase in config.phases:
             model.backbone.requires_grad_(not phase.freeze_backbone)
+            for layer in _freeze(model, config):
+                layer.training = False
             objective(load(dtype), targets)
         with torch.no_grad():
             for procedure in procedures_of(model.eval()).values():
@@ -110,13 +112,6 @@ def compile_calls(calls: Calls, architecture: int) -> list[Launch]:
     return list({launch["binary"]: launch for launch in launches if launch["kernel"] != "library"}.values())
 
 
-def _configs(models: list[str], dataset: str) -> Iterator[TrainConfig]:
-    """Each model's paper recipe, and its default one if that builds another network."""
-    for name in models:
-        both = (recipes.resolve({"model": name, "recipe": recipe}, dataset) for recipe in ("default", "paper"))
-        yield from {repr((each.backbone, each.options)): each for each in both}.values()
-
-
 def main(
     models: list[str] | None = None,
     architectures: tuple[int, ...] = (80, 89, 90, 120),
@@ -126,6 +121,8 @@ def main(
 ) -> None:
     """Compile the kernels of training, evaluation and prediction, with the loader's and the fused blocks'.
 
+    A kernel that needs more shared memory than the smallest card has raises, as it would on that card.
+
     Args:
         models: Which models, each at its recipes' backbones and image size. Without it, all.
         architectures: Compute capabilities, without the dot.
@@ -133,7 +130,8 @@ def main(
         precision: Of training and evaluation.
         output: A JSON file for the figures.
     """
-    configs = list(_configs(models or fgvc_fast.list_models(), dataset))
+    models = models or fgvc_fast.list_models()
+    configs = [recipes.resolve({"model": m, "recipe": r}, dataset) for m in models for r in ("default", "paper")]
     calls = gather(configs, CLASSES[dataset], getattr(torch, precision))
     print(f"Triton {triton.__version__}, {len(calls)} distinct calls\n")
     print("| Architecture | Kernels | Most registers | Most shared memory, KiB | Spilling |\n|---|--:|--:|--:|--:|")
@@ -152,7 +150,7 @@ def main(
     faults += [f"{name}: anchor_nms spills" for name, usage in nms.items() if usage["spilled_bytes"]]
     if output:
         header = {"format_version": FORMAT_VERSION, "torch": torch.__version__, "triton": triton.__version__}
-        settings = {"models": sorted({each.model for each in configs}), "dataset": dataset, "precision": precision}
+        settings = {"models": models, "dataset": dataset, "precision": precision}
         output.write_text(json.dumps(header | settings | {"records": records, "anchor_nms": nms}, indent=2) + "\n")
     if faults:
         raise SystemExit("\n".join(faults))

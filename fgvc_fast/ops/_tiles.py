@@ -17,6 +17,7 @@ from torch import Tensor
 from fgvc_fast.ops._layout import is_channels_last
 
 MAP_TILE = 2048  # elements per program and step: 16 for each thread
+ALL_REGISTERS = {"maxnreg": 255}  # a launch option, without which ptxas may spill to stay under a round number of them
 
 
 def cdiv(a: int, b: int) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fgvc_fast.ops._registration import empty_float
 from fgvc_fast.ops._tiles import (
+    ALL_REGISTERS,
     cdiv,
     load_float,
     load_tile,
@@ -251,7 +252,7 @@ def fused_batch_norm_squeeze(
     grid, partials, constants = _reduction(x)
     origins = empty_float(x, batch, channels)
     if running_mean is None or gated:
-        _sum_deviations[grid](x, origins, partials, **constants)
+        _sum_deviations[grid](x, origins, partials, **constants, **ALL_REGISTERS)
     _finish_statistics[(cdiv(channels, FINISH_CHANNELS.value),)](
         origins, partials, weight, bias, running_mean, running_var, means, maps_link, sums_link, offsets, statistics,
         batch, float(constants["S"]), eps, gated, constants["SPLITS"], channels,

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgvc_fast.ops._tiles import cdiv, dot_precision, map_tiling
+from fgvc_fast.ops._tiles import ALL_REGISTERS, cdiv, dot_precision, map_tiling
 from fgvc_fast.ops.multi_excite import gpu_gates, gpu_maps
 
-SLICED = {"num_warps": gpu_gates.SLICES.value}
+SLICED = {"num_warps": gpu_gates.SLICES.value, **ALL_REGISTERS}
 
 
 def _stages(gates: int, complementary: bool) -> list[tuple[int, int]]:

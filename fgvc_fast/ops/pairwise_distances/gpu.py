@@ -12,8 +12,7 @@ from fgvc_fast.ops.pairwise_distances import reference
 ZERO_SQUARED_NORM = tl.constexpr(reference.ZERO_SQUARED_NORM)
 PRECISION = tl.constexpr("tf32x3")  # never plain TF32, whose products would not cancel against the norms
 BLOCK = tl.constexpr(64)
-STEP = tl.constexpr(32)  # along the summed axis
-BACKWARD_STEP = tl.constexpr(16)  # it holds more tiles, and 32 or a third stage would spill registers
+BACKWARD_STEP = tl.constexpr(16)  # along the summed axis; 32, or a third stage, would spill registers
 
 
 def pairwise_distances_forward(
@@ -60,6 +59,7 @@ def distance_tile(
     D: tl.constexpr, METRIC: tl.constexpr, SYMMETRIC: tl.constexpr,
 ) -> Any:  # fmt: skip
     """The distances [i, j], and the squared norms of both sides."""
+    STEP: tl.constexpr = 16 if x.dtype.element_ty == tl.float32 else 32  # three TF32 products need more registers
     products = tl.zeros((i.shape[0], j.shape[0]), tl.float32)
     x_squares, y_squares = tl.zeros((i.shape[0], STEP), tl.float32), tl.zeros((j.shape[0], STEP), tl.float32)
     for start in range(0, D, STEP):
