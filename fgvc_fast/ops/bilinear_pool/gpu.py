@@ -58,7 +58,7 @@ def bilinear_pool_backward(
     columns = right.shape[1]
     part_sums = squared_norms.new_empty(batch, PARTS.value)
     factor = out.new_empty(batch, rows, columns)
-    _project[(batch * PARTS.value,)](grad, out, part_sums, rows * columns)
+    _project[(batch * PARTS.value,)](grad, out, part_sums, rows * columns, num_warps=8)
     _product_gradient[(batch * cdiv(rows, BLOCK.value) * cdiv(columns, BLOCK.value),)](
         grad, out, part_sums, squared_norms, factor, rows, columns, height * width, y is None, num_warps=8
     )

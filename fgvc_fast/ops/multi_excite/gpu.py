@@ -102,7 +102,7 @@ def multi_excite_backward(
             *upstream, w1, mean, grad_hidden, grad_logits, grad_mean, batch, first, **constants
         )
     gpu_gates.weights_backward[units * channels, gates](
-        mean, sigmoids, hidden, grad_hidden, grad_logits, *grad_weights, batch, **constants
+        mean, sigmoids, hidden, grad_hidden, grad_logits, *grad_weights, batch, **constants, **ALL_REGISTERS
     )
     gpu_maps.spread[tiling.sweeping](
         grad, sigmoids, grad_mean, peak_position, grad_x, batch, *grad.stride()[:2], gates, complementary, pool,
