@@ -12,10 +12,14 @@ from fgvc_fast.validation import InputError
 ALLOCATION_FAILURES = ("out of memory", "can't allocate memory")  # in the words of the GPUs' and the CPU's allocators
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def open_device(name: str | None) -> torch.device:
     """The device `name`, or without one a GPU if there is one. A device that cannot compute is refused."""
     try:
-        probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        probe = torch.zeros(1, device=name or default_device())
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fgvc_fast
-from fgvc_fast import cli
+from fgvc_fast import cli, devices
 
 # For `benchmarks`. Last, so that an installed fgvc_fast wins over a source tree without its extension.
 sys.path.append(str(Path(__file__).parents[1]))
@@ -48,6 +48,14 @@ def _private_cache(tmp_path_factory):
         patch.setenv("FGVC_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("FGVC_FAST_CACHE_GB", raising=False)
         patch.delenv("FGVC_FAST_GPU_CACHE_GB", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _a_gpu_only_by_name():
+    """Tests that name no device compare with the CPU's figures. Those that name a GPU compare beyond TF32's digits."""
+    with pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        patch.setattr(devices, "default_device", lambda: "cpu")
         yield
 
 

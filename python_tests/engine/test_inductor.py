@@ -65,7 +65,7 @@ def test_the_updates_are_those_of_eager_mode(accumulate, ranks, tiny, process_gr
         config = TrainConfig(**settings, compile=objective is compiled)
         steps.append(TrainStep(objective, config, Phase(), Runtime.choose(config), Ranks(count=ranks)))
     batches = [(torch.randn(4, 3, 64, 64, device=DEVICE), torch.randint(5, (4,), device=DEVICE)) for _ in range(STEPS)]
-    with compiler_settings(config), torch.backends.cudnn.flags(enabled=False):  # its convolutions round to TF32
+    with compiler_settings(config):
         losses = [[step(*batch) for batch in batches] for step in steps]
     torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)

@@ -51,12 +51,6 @@ def ops_in(call):
     return {event.key for event in profile.key_averages()}
 
 
-@pytest.fixture(autouse=True)
-def _without_tf32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 @pytest.mark.parametrize("name", NETWORKS)
 def test_outputs_gradients_and_running_statistics_agree(name, device):
     plain, fused = pair(name, device)

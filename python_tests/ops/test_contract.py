@@ -148,15 +148,14 @@ def test_never_waits_for_the_device(case, backend):
 @pytest.mark.parametrize("case", BASIC, ids=str)
 def test_replays_in_a_cuda_graph(case):
     case = cases.Case(case.op, case.name, case.make, tree_map_only(torch.Tensor, torch.Tensor.cuda, case.options))
-    arguments, fresh = case.arguments("cuda"), case.arguments("cuda")
+    arguments = case.arguments("cuda")
     case(*arguments)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = case(*arguments)
-    for held, new in zip(tree_leaves(arguments), tree_leaves(fresh), strict=True):
-        if torch.is_tensor(held):
-            held.copy_(new)
+    first = tree_leaves(arguments)[0]
+    first.copy_(first.roll(7))  # so a launch that ran at once, on another stream, would leave a stale result
     graph.replay()
-    torch.testing.assert_close(outputs, case(*fresh), rtol=0, atol=0)
+    torch.testing.assert_close(outputs, case(*arguments), rtol=0, atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
