@@ -26,6 +26,8 @@
   set: {frozen_stages: 2}
 - when: {model: [baran, bpr_rpn]}  # they put new layers into every block
   set: {frozen_stages: 0}
+- when: {weights: ["resne*.tv_in1k"]}  # averaging settles the weights as a falling rate would, and sooner
+  set: {schedule: constant, average: 0.5}
 
 - when: {model: [bcnn]}
   set: {head_lr: 5.0e-3, phases: [{share: 1, freeze_backbone: true}, {share: 5}]}
