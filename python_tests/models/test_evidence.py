@@ -116,6 +116,15 @@ class Brightness(Model):
         return self.backbone(images).unflatten(1, (3, -1)).flatten(2).mean(2)
 
 
+def test_grad_cam_leaves_cold_the_patches_that_the_class_token_ignores(tiny):
+    model, images = tiny("plain", backbone="test_vit").eval(), torch.randn(1, 3, 64, 64).expand(5, -1, -1, -1)
+    heard = torch.arange(17)[:, None] <= 4  # the class token and the top row of patches
+    model.backbone.blocks[-1].attn.register_forward_pre_hook(lambda _, inputs: inputs[0] * heard)
+    heat = model.evidence(images, torch.arange(5)).maps["Grad-CAM"]
+    assert heat[:, :8].any()
+    assert not heat[:, 24:].any()
+
+
 def test_a_new_method_gets_grad_cam_or_is_told_what_it_lacks(tiny):
     plain, images = tiny("plain"), torch.zeros(1, 3, 64, 64)
     images[0, 0, :8, :8] = images[0, 1, 16:24, 40:48] = 1
