@@ -24,7 +24,7 @@
 # Early stages need not change for photographs, and take half of a step.
 - when: {weights: ["resnet*", "resnext*"]}
   set: {frozen_stages: 2}
-- when: {model: [baran, bpr_rpn]}  # they put new layers into every block
+- when: {model: [bpr_rpn]}  # its new gates in those stages must learn
   set: {frozen_stages: 0}
 - when: {weights: ["resne*.tv_in1k"]}  # averaging settles the weights as a falling rate would, and sooner
   set: {schedule: constant, average: 0.5}
