@@ -89,9 +89,9 @@ def _last_map(outputs: list[Tensor], score: Tensor, images: Tensor) -> Tensor:
             continue
         (gradient,) = torch.autograd.grad(score, output, retain_graph=True, materialize_grads=True)
         if (on_grid := _on_grid(gradient, images)) is not None and on_grid.any():
-            # Attention weighs tokens so unevenly that their mean gradient says nothing of any one.
-            weights = on_grid.float() if output.ndim == 3 else on_grid.float().mean((2, 3), keepdim=True)
-            return enlarge((weights * activation).sum(1), images)
+            # Each position's own gradient. The mean equals it under average pooling, and under attention, maximum
+            # or bilinear pooling would credit places that the logit does not depend on.
+            return enlarge((on_grid.float() * activation).sum(1), images)
     return torch.zeros_like(images[:, 0], dtype=torch.float32)
 
 
