@@ -35,9 +35,10 @@
   set: {head_lr: 5.0e-4}
 - when: {model: [baran]}
   set: {head_lr: 1.0e-3, options: {pooling: avg}}
-- when: {model: [baran], weights: ["*.*"]}  # a small batch's statistics spoil the features faster than its head learns
+# A small batch's statistics spoil pretrained features, and these two deep heads are slow to repair them.
+- when: {model: [baran, mc_loss], weights: ["*.*"]}
   set: {frozen_statistics: true}
-- when: {model: [baran], weights: *lamb}
+- when: {model: [baran, mc_loss], weights: *lamb}
   set: {lr: 2.0e-4}
 - when: {model: [cross_x]}  # three classifiers add up; averaging is the paper's choice for all data but birds
   set: {head_lr: 1.0e-3, options: {shallow_pool: avg}}
