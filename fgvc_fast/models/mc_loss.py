@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
+from fgvc_fast.models.fusion import global_pool
 from fgvc_fast.models.registry import register
 from fgvc_fast.nn import MutualChannelLoss, VectorBatchNorm
 from fgvc_fast.nn.attention import Pool
@@ -44,10 +45,17 @@ def projection(in_channels: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(in_channels, out_channels, 1, bias=False), nn.BatchNorm2d(out_channels), nn.ReLU())
 
 
+class _MaxPool(nn.Module):
+    """Not `AdaptiveMaxPool2d`, which torch 2.11 cannot export to ONNX."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return global_pool(x, "max")
+
+
 def mc_head(channels: int, num_classes: int, pool: Pool) -> nn.Sequential:
     """The paper's classifier: pooling and two normalised linear layers."""
     return nn.Sequential(
-        nn.AdaptiveMaxPool2d(1) if pool == "max" else nn.AdaptiveAvgPool2d(1),
+        _MaxPool() if pool == "max" else nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         VectorBatchNorm(channels),
         nn.Linear(channels, HEAD_WIDTH, bias=False),

@@ -91,8 +91,9 @@ def _folded(conv: Any, norm: Any, x: Tensor, residual: Tensor | None) -> Tensor:
     weight, groups = _widened(conv, (conv.weight * scale[:, None, None, None]).to(dtype))
     x = x.to(dtype)
     arguments = (weight, bias.to(dtype), conv.padding, conv.stride, conv.dilation, groups)
-    if residual is None:
-        return torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, "none", [], "")
+    if residual is None or residual.shape[2:] == (1, 1):  # torch 2.11 cannot fuse a residual of one position
+        out = torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, "none", [], "")
+        return out if residual is None else out.add_(residual)
     residual = residual.to(dtype, memory_format=torch.channels_last)
     return torch.ops.mkldnn._convolution_pointwise.binary(x, residual, *arguments, "add", None, None, [], None)
 
