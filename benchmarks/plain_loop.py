@@ -25,7 +25,9 @@ def read_cub(root: Path) -> tuple[Tensor, Tensor, Tensor]:
         for name in ("images", "image_class_labels", "train_test_split")
     )
     pictures = [Image.open(root / "images" / name).convert("RGB") for name in names]
-    pixels = np.stack([picture.resize((RESIZED, RESIZED), Image.Resampling.BILINEAR) for picture in pictures])
+    pixels = np.stack(
+        [np.asarray(picture.resize((RESIZED, RESIZED), Image.Resampling.BILINEAR)) for picture in pictures]
+    )
     return torch.from_numpy(pixels), torch.tensor([*map(int, labels)]) - 1, torch.tensor([*map(int, splits)]).bool()
 
 
@@ -41,7 +43,7 @@ def main(data: Path, backbone: str, epochs: int, seed: int) -> None:
     torch.manual_seed(seed)
     pixels, labels, trains = read_cub(data)
     model = timm.create_model(backbone, pretrained=True, num_classes=int(labels.max()) + 1)
-    model.to(DEVICE, memory_format=torch.channels_last)
+    model.to(DEVICE).to(memory_format=torch.channels_last)
     config = timm.data.resolve_model_data_config(model)
     mean, std = (255 * torch.tensor(config[name], device=DEVICE) for name in ("mean", "std"))
 

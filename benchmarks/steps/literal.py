@@ -61,7 +61,7 @@ def literal_copy(model: Model[Any]) -> Model[Any]:
     model = fuse_blocks(copy.deepcopy(model), devices=())
     literal = {SplitAttention: BranchingSplitAttention, StageFusion: ConvolvingFusion}
     for module in model.modules():
-        module.__class__ = literal.get(type(module), type(module))  # type: ignore[arg-type]
+        module.__class__ = literal.get(type(module), type(module))
     return model
 
 

@@ -44,6 +44,8 @@ def _shortcut(downsample: Any, x: Tensor) -> Tensor:
 
 
 class FusedBasicBlock(BasicBlock):
+    aa: nn.Module
+
     def forward(self, x: Tensor) -> Tensor:
         if not (runs_fused(self, x) and _drops_nothing(self)):
             return super().forward(x)
@@ -53,6 +55,8 @@ class FusedBasicBlock(BasicBlock):
 
 
 class FusedBottleneck(Bottleneck):
+    aa: nn.Module
+
     def forward(self, x: Tensor) -> Tensor:
         if not (runs_fused(self, x) and _drops_nothing(self)):
             return super().forward(x)
@@ -66,7 +70,8 @@ class FusedResNet(ResNet):
     def forward_features(self, x: Tensor) -> Tensor:
         if self.grad_checkpointing:
             return super().forward_features(x)
-        return self.layer4(self.layer3(self.layer2(self.layer1(stem(self, x)))))
+        net: Any = self  # timm adds the stages by name
+        return net.layer4(net.layer3(net.layer2(net.layer1(stem(net, x)))))
 
 
 _FUSED: dict[type, type] = {BasicBlock: FusedBasicBlock, Bottleneck: FusedBottleneck, ResNet: FusedResNet}
