@@ -35,10 +35,10 @@
   set: {head_lr: 5.0e-4}
 - when: {model: [baran]}
   set: {head_lr: 1.0e-3, options: {pooling: avg}}
-# A small batch's statistics spoil pretrained features, and these two deep heads are slow to repair them.
-- when: {model: [baran, mc_loss], weights: ["*.*"]}
+# A small batch's statistics spoil pretrained features, and its deep head is slow to repair them.
+- when: {model: [baran], weights: ["*.*"]}
   set: {frozen_statistics: true}
-- when: {model: [baran, mc_loss], weights: *lamb}
+- when: {model: [baran], weights: *lamb}
   set: {lr: 2.0e-4}
 - when: {model: [cross_x]}  # three classifiers add up; averaging is the paper's choice for all data but birds
   set: {head_lr: 1.0e-3, options: {shallow_pool: avg}}
