@@ -58,17 +58,21 @@ def climb(side: str, data: Path, first_epochs: int) -> list[dict[str, Any]]:
     raise SystemExit(f"error: {side} does not reach {TARGET}% in {MAX_EPOCHS} epochs")
 
 
-def main(cub: Path, first_epochs: int = 2, work: Path = Path("runs/accuracy"), output: Path | None = None) -> None:
+def main(
+    cub: Path, first_epochs: tuple[int, int] = (1, 2), work: Path = Path("runs/accuracy"), output: Path | None = None
+) -> None:
     """Time a plain loop and our default recipe to the same accuracy.
 
     Args:
         cub: An official copy of CUB-200-2011.
-        first_epochs: The shortest runs to try.
+        first_epochs: The shortest runs to try, ours and the plain loop's.
         work: Where the subset is kept.
         output: A JSON file for the figures.
     """
     build_subset(cub, data := work / "cub20")
-    sides = {side: climb(side, data, first_epochs) for side in ("fgvc-fast", "plain loop")}
+    sides = {
+        side: climb(side, data, first) for side, first in zip(("fgvc-fast", "plain loop"), first_epochs, strict=True)
+    }
     ours, plain = (mean(attempts[-1]["seconds"]) for attempts in sides.values())
     print(f"{ours:.0f} s against {plain:.0f} s: {plain / ours:.2f}×")
     if output:
