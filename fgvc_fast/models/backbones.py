@@ -11,6 +11,7 @@ from timm.models import PretrainedCfg
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
+from fgvc_fast.nn import Conv2d
 from fgvc_fast.nn.blocks import fuse_blocks, stem
 from fgvc_fast.validation import InputError, check_name
 
@@ -56,6 +57,9 @@ class BackboneSpec:
         except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
             given = ", ".join(f"{name}={value}" for name, value in arguments.items() if value is not None)
             raise self.unsuitable(f"timm cannot build it with {given} ({error!r})") from error
+        for layer in network.modules():
+            if type(layer) is nn.Conv2d:
+                layer.__class__ = Conv2d
         return fuse_blocks(network, FUSED_DEVICES)
 
     def probe(self, network: nn.Module, image_size: int | None = None) -> Any:

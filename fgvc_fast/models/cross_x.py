@@ -14,7 +14,7 @@ from fgvc_fast.models.registry import register
 from fgvc_fast.models.se import GateOptions
 from fgvc_fast.nn import CrossSemanticLoss, DistillationLoss, MultiExcitation
 from fgvc_fast.nn.attention import Pool
-from fgvc_fast.nn.blocks import stem
+from fgvc_fast.nn.blocks import branch_and_shortcut, stem
 from fgvc_fast.validation import check_range
 
 
@@ -35,19 +35,6 @@ class CrossXOptions(GateOptions):
             check_range(0, c3s_weights=weight)
 
 
-def _branch_and_shortcut(block: ResidualBlock, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The two terms that a timm block adds before its last ReLU."""
-    if isinstance(block, Bottleneck):
-        layers = [block.conv1, block.bn1, block.act1, block.conv2, block.bn2, block.act2, block.aa]
-        layers += [block.conv3, block.bn3, block.se]
-    else:
-        layers = [block.conv1, block.bn1, block.act1, block.aa, block.conv2, block.bn2, block.se]
-    branch = x
-    for layer in layers:
-        branch = branch if layer is None else layer(branch)
-    return branch, x if block.downsample is None else block.downsample(x)
-
-
 class GatedBlock(nn.Module):
     """Runs a residual block and also returns its parts [B, branches, C, H, W], each with a gate on the branch."""
 
@@ -56,7 +43,7 @@ class GatedBlock(nn.Module):
         self.gates = MultiExcitation(channels, options.branches, reduction=options.reduction)
 
     def forward(self, block: ResidualBlock, x: Tensor) -> tuple[Tensor, Tensor]:
-        branch, shortcut = _branch_and_shortcut(block, x)
+        branch, shortcut = branch_and_shortcut(block, x)
         activation = block.act3 if isinstance(block, Bottleneck) else block.act2
         return activation(branch + shortcut), activation(self.gates(branch) + shortcut[:, None])
 

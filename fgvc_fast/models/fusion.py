@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fgvc_fast.models.backbones import FUSED_DEVICES
+from fgvc_fast.nn import Conv2d
 from fgvc_fast.nn.attention import Pool
+from fgvc_fast.nn.blocks import runs_fused
+from fgvc_fast.nn.conv_norm import conv_norm
 
 
 def global_pool(x: Tensor, pool: Pool) -> Tensor:
@@ -35,10 +39,12 @@ def window_means(x: Tensor, size: Sequence[int]) -> Tensor:
 class StageFusion(nn.Module):
     """Narrows the deeper map, enlarges it to the shallower one, adds them and smooths the sum."""
 
+    fused_devices = FUSED_DEVICES
+
     def __init__(self, shallow_channels: int, deep_channels: int) -> None:
         super().__init__()
-        self.narrow = nn.Conv2d(deep_channels, shallow_channels, 1, bias=False)
-        self.smooth = nn.Conv2d(shallow_channels, shallow_channels, 3, padding=1, bias=False)
+        self.narrow = Conv2d(deep_channels, shallow_channels, 1, bias=False)
+        self.smooth = Conv2d(shallow_channels, shallow_channels, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(shallow_channels)
 
     def forward(self, shallow: Tensor, deep: Tensor, *, pool: Pool | None = None, with_inputs: bool = False) -> Tensor:
@@ -49,6 +55,6 @@ class StageFusion(nn.Module):
             total = window_means(shallow, size) + self.narrow(window_means(deep, size))
             return self.norm(F.conv2d(total, self.smooth.weight)).flatten(1)
         total = shallow + F.interpolate(self.narrow(deep), size, mode="nearest")
-        fused = self.norm(self.smooth(total))
+        fused = conv_norm(self.smooth, self.norm, total) if runs_fused(self, total) else self.norm(self.smooth(total))
         fused = fused + total if with_inputs else fused
         return fused if pool is None else global_pool(fused, pool)

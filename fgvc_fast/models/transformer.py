@@ -1,11 +1,11 @@
 """A timm vision transformer whose last block sees only the patches that attention rollout selects."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention, PatchEmbed
+from timm.layers import Attention, Mlp, PatchEmbed
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from fgvc_fast import ops
 from fgvc_fast.models.backbones import BackboneSpec
 from fgvc_fast.models.evidence import Evidence, spread_patches
 from fgvc_fast.nn import PatchSelection
+from fgvc_fast.nn.conv_norm import is_plain
+from fgvc_fast.ops.conv2d import linear
 
 
 def _is_plain_vit(vit: nn.Module) -> bool:
@@ -34,14 +36,24 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tens
     return ops.self_attention(queries, keys, values), queries.detach(), keys.detach()
 
 
+def _project(layer: Any, tokens: Tensor) -> Tensor:
+    return linear(tokens, layer.weight, layer.bias) if is_plain(layer, nn.Linear) else layer(tokens)
+
+
+def _run_mlp(mlp: Any, tokens: Tensor) -> Tensor:
+    if not is_plain(mlp, Mlp):
+        return mlp(tokens)
+    return mlp.drop2(_project(mlp.fc2, mlp.norm(mlp.drop1(mlp.act(_project(mlp.fc1, tokens))))))
+
+
 def _run_block(block: Block, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """timm's block, also returning its queries and keys [B, heads, T, d]."""
     attn = cast(Attention, block.attn)
-    q, k, v = attn.qkv(block.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+    q, k, v = _project(attn.qkv, block.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
     mixed, q, k = _attend(attn.q_norm(q), attn.k_norm(k), v)
     mixed = mixed.transpose(1, 2).flatten(2)
-    x = x + block.drop_path1(block.ls1(attn.proj_drop(attn.proj(attn.norm(mixed)))))
-    return x + block.drop_path2(block.ls2(block.mlp(block.norm2(x)))), q, k
+    x = x + block.drop_path1(block.ls1(attn.proj_drop(_project(attn.proj, attn.norm(mixed)))))
+    return x + block.drop_path2(block.ls2(_run_mlp(block.mlp, block.norm2(x)))), q, k
 
 
 class SelectiveTransformer(nn.Module):

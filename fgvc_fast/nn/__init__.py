@@ -2,6 +2,7 @@
 
 from fgvc_fast.nn.attention import ECA, MultiExcitation, SplitAttention
 from fgvc_fast.nn.blocks import fuse_blocks
+from fgvc_fast.nn.conv import Conv2d
 from fgvc_fast.nn.losses import (
     ContrastiveLoss,
     CrossSemanticLoss,
@@ -21,6 +22,7 @@ __all__ = [
     "AnchorNMS",
     "BilinearPool",
     "ContrastiveLoss",
+    "Conv2d",
     "CropRegions",
     "CrossChannelMaxPool",
     "CrossSemanticLoss",

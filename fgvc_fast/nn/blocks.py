@@ -3,20 +3,18 @@
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-import torch
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 
 from fgvc_fast.nn.conv_norm import conv_norm, is_plain
-from fgvc_fast.ops._backend import takes_reference
+from fgvc_fast.ops._backend import is_exported, takes_reference
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 def runs_fused(module: nn.Module, x: Tensor) -> bool:
     """Whether `fuse_blocks` asked for it on this device. Exported and traced graphs keep to torch's own ops."""
-    # Not `is_exporting()`, which torch 2.11 also takes to be true under `torch.compile`.
-    if not isinstance(x, Tensor) or torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if is_exported(x):
         return False
     return x.device.type in getattr(module, "fused_devices", ()) and not takes_reference("fused_batch_norm", x)
 
@@ -43,27 +41,45 @@ def _shortcut(downsample: Any, x: Tensor) -> Tensor:
     return conv_norm(conv, norm, x)
 
 
-class FusedBasicBlock(BasicBlock):
-    aa: nn.Module
+def _last_layers(block: Any, x: Tensor) -> tuple[nn.Module, nn.Module, Tensor]:
+    """The branch's last convolution and norm, and their input."""
+    x = conv_norm(block.conv1, block.bn1, x, act=block.act1)
+    if isinstance(block, BasicBlock):
+        return block.conv2, block.bn2, block.aa(x)
+    return block.conv3, block.bn3, block.aa(conv_norm(block.conv2, block.bn2, x, act=block.act2))
 
+
+def branch_and_shortcut(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The two terms that a timm block adds before its last ReLU."""
+    if runs_fused(block, x):
+        return conv_norm(*_last_layers(block, x), attention=block.se), _shortcut(block.downsample, x)
+    if isinstance(block, Bottleneck):
+        layers = [block.conv1, block.bn1, block.act1, block.conv2, block.bn2, block.act2, block.aa]
+        layers += [block.conv3, block.bn3, block.se]
+    else:
+        layers = [block.conv1, block.bn1, block.act1, block.aa, block.conv2, block.bn2, block.se]
+    branch = x
+    for layer in layers:
+        branch = branch if layer is None else layer(branch)
+    return branch, x if block.downsample is None else block.downsample(x)
+
+
+class FusedBasicBlock(BasicBlock):
     def forward(self, x: Tensor) -> Tensor:
         if not (runs_fused(self, x) and _drops_nothing(self)):
             return super().forward(x)
-        branch = self.aa(conv_norm(self.conv1, self.bn1, x, act=self.act1))
-        shortcut = _shortcut(self.downsample, x)
-        return conv_norm(self.conv2, self.bn2, branch, attention=self.se, residual=shortcut, act=self.act2)
+        return conv_norm(
+            *_last_layers(self, x), attention=self.se, residual=_shortcut(self.downsample, x), act=self.act2
+        )
 
 
 class FusedBottleneck(Bottleneck):
-    aa: nn.Module
-
     def forward(self, x: Tensor) -> Tensor:
         if not (runs_fused(self, x) and _drops_nothing(self)):
             return super().forward(x)
-        branch = conv_norm(self.conv1, self.bn1, x, act=self.act1)
-        branch = self.aa(conv_norm(self.conv2, self.bn2, branch, act=self.act2))
-        shortcut = _shortcut(self.downsample, x)
-        return conv_norm(self.conv3, self.bn3, branch, attention=self.se, residual=shortcut, act=self.act3)
+        return conv_norm(
+            *_last_layers(self, x), attention=self.se, residual=_shortcut(self.downsample, x), act=self.act3
+        )
 
 
 class FusedResNet(ResNet):

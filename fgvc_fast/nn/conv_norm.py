@@ -5,23 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.layers import EcaModule, SEModule
 from torch import Tensor, nn
 
 from fgvc_fast import ops
 from fgvc_fast.nn.attention import ECA
-from fgvc_fast.ops._layout import is_channels_last
-
-MIN_GROUP_WIDTH = 16  # oneDNN's kernels for narrower groups leave most of each vector empty
-MIN_PRODUCT_WIDTH = 256  # from here up, a bfloat16 1×1 convolution finds its weight's gradient sooner as a product
-
-# Whether oneDNN can apply a bias and a residual while it writes a convolution's result, by dtype.
-_CAN_FOLD = (
-    {torch.float32: True, torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported()}
-    if torch.backends.mkldnn.is_available()
-    else {}
-)
+from fgvc_fast.nn.conv import Conv2d, convolve
+from fgvc_fast.ops.conv2d import can_fold, folded
 
 
 def is_plain(module: nn.Module | None, kind: type) -> bool:
@@ -49,53 +39,12 @@ def _gate_of(attention: Any) -> Callable[[Tensor], Tensor] | None:
     return None
 
 
-def _widened(conv: nn.Conv2d, weight: Tensor) -> tuple[Tensor, int]:
-    """The weight and group count of the same convolution, with narrow groups merged into block-diagonal ones."""
-    width = weight.shape[1]
-    merged = MIN_GROUP_WIDTH // width
-    if width == 1 or merged < 2 or conv.groups % merged:
-        return weight, conv.groups
-    blocks = weight.unflatten(0, (conv.groups // merged, merged, -1))[:, :, :, None]  # [G', merged, out, 1, in, kh, kw]
-    diagonal = torch.eye(merged, dtype=weight.dtype, device=weight.device).view(merged, 1, merged, 1, 1, 1)
-    return (blocks * diagonal).flatten(0, 2).flatten(1, 2), conv.groups // merged
-
-
-def _is_cpu_conv(conv: Any, x: Tensor) -> bool:
-    return x.is_cpu and is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-
-
-def _cpu_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+def _is_plain_conv(conv: nn.Module) -> bool:
+    return is_plain(conv, nn.Conv2d) or is_plain(conv, Conv2d)
 
 
 def _convolve(conv: Any, x: Tensor) -> Tensor:
-    if not _is_cpu_conv(conv, x):
-        return conv(x)
-    weight, groups = _widened(conv, conv.weight)
-    pointwise = (conv.kernel_size, conv.stride, conv.padding, groups) == ((1, 1), (1, 1), (0, 0), 1)
-    if (
-        pointwise
-        and min(weight.shape[:2]) >= MIN_PRODUCT_WIDTH
-        and is_channels_last(x)
-        and _cpu_dtype(x) is torch.bfloat16
-    ):
-        return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
-    return F.conv2d(x, weight, conv.bias, conv.stride, conv.padding, conv.dilation, groups)
-
-
-def _folded(conv: Any, norm: Any, x: Tensor, residual: Tensor | None) -> Tensor:
-    """Inference in one pass. Folding costs about as much as autocast's copy of the weight, so nothing is kept."""
-    dtype = _cpu_dtype(x)
-    scale = norm.weight.float() * torch.rsqrt(norm.running_var.float() + norm.eps)
-    bias = norm.bias - scale * (norm.running_mean if conv.bias is None else norm.running_mean - conv.bias)
-    weight, groups = _widened(conv, (conv.weight * scale[:, None, None, None]).to(dtype))
-    x = x.to(dtype)
-    arguments = (weight, bias.to(dtype), conv.padding, conv.stride, conv.dilation, groups)
-    if residual is None or residual.shape[2:] == (1, 1):  # torch 2.11 cannot fuse a residual of one position
-        out = torch.ops.mkldnn._convolution_pointwise.default(x, *arguments, "none", [], "")
-        return out if residual is None else out.add_(residual)
-    residual = residual.to(dtype, memory_format=torch.channels_last)
-    return torch.ops.mkldnn._convolution_pointwise.binary(x, residual, *arguments, "add", None, None, [], None)
+    return convolve(conv, x) if _is_plain_conv(conv) else conv(x)
 
 
 def _needs_gradient(layers: tuple[nn.Module, ...], *inputs: Tensor | None) -> bool:
@@ -121,8 +70,9 @@ def conv_norm(
         x, relu = norm(_convolve(conv, x)), False
         x = x if attention is None else attention(x)
         x = x if residual is None else x + residual
-    elif inferring and gate is None and _is_cpu_conv(conv, x) and is_channels_last(x) and _CAN_FOLD.get(_cpu_dtype(x)):
-        x, relu = _folded(conv, norm, x, residual), False  # oneDNN's own ReLU would turn NaN into 0
+    elif inferring and gate is None and _is_plain_conv(conv) and can_fold(conv, x):
+        scale = norm.weight.float() * torch.rsqrt(norm.running_var.float() + norm.eps)
+        x = folded(conv, x, scale, norm.bias - scale * norm.running_mean, residual, relu)
     else:
         x = ops.fused_batch_norm(
             _convolve(conv, x),

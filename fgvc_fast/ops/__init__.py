@@ -4,6 +4,7 @@ from fgvc_fast.ops._backend import build_info, describe_backends, use_backend
 from fgvc_fast.ops.anchor_nms import anchor_nms
 from fgvc_fast.ops.attention_rollout import attention_rollout
 from fgvc_fast.ops.bilinear_pool import bilinear_pool
+from fgvc_fast.ops.conv2d import conv2d
 from fgvc_fast.ops.crop_normalize import crop_normalize
 from fgvc_fast.ops.crop_regions import crop_regions
 from fgvc_fast.ops.cross_channel_max_pool import cross_channel_max_pool, group_sizes
@@ -19,6 +20,7 @@ __all__ = [
     "attention_rollout",
     "bilinear_pool",
     "build_info",
+    "conv2d",
     "crop_normalize",
     "crop_regions",
     "cross_channel_max_pool",

@@ -20,8 +20,15 @@ except ImportError as error:
 BACKENDS = ("auto", "reference", "cpu", "gpu")
 
 _requested = check_choice("FGVC_FAST_BACKEND", os.environ.get("FGVC_FAST_BACKEND") or "auto", BACKENDS)
-if _instruction_set := os.environ.get("FGVC_FAST_CPU"):
-    _C.set_instruction_set(check_choice("FGVC_FAST_CPU", _instruction_set, tuple(_C.instruction_sets())))
+instruction_set = _C.instruction_set()  # a copy that `torch.compile` can read
+
+
+def set_instruction_set(name: str) -> None:
+    global instruction_set
+    _C.set_instruction_set(instruction_set := check_choice("FGVC_FAST_CPU", name, tuple(_C.instruction_sets())))
+
+
+set_instruction_set(os.environ.get("FGVC_FAST_CPU") or instruction_set)
 
 # Why a GPU toolkit cannot be used, or "" if it can.
 _missing = {
@@ -80,6 +87,12 @@ def takes_reference(op: str, first: Tensor, *others: Tensor) -> bool:
         if tensor.dtype is torch.float64 or tensor.numel() == 0:
             return True
     return False
+
+
+def is_exported(x: object) -> bool:
+    """Whether a graph is being recorded to run elsewhere. Layers that stand in for torch's then keep to its ops."""
+    # Not `is_exporting()`, which torch 2.11 also takes to be true under `torch.compile`.
+    return not isinstance(x, Tensor) or torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def describe_backends() -> dict[str, dict[str, str]]:

@@ -3,14 +3,6 @@
 namespace fgvc::FGVC_ISA {
 namespace {
 
-template <bool paired>
-FGVC_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-#if defined(__AVX512BF16__)
-  if constexpr (paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#endif
-  return fma(a, b, sum);
-}
-
 // Only as many accumulators as the strip and the panel fill.
 template <bool paired, int height = kStripRows, int vectors = kTileVectors>
 void multiply_strip(const Strip& strip, const float* panel, int64_t words, int64_t count, float* out, int64_t stride,
@@ -32,13 +24,7 @@ void multiply_strip(const Strip& strip, const float* panel, int64_t words, int64
   for (int64_t k = 0, step = strip.step, end = words * step; k != end; k += step, panel += kTile) {
     prefetch(reinterpret_cast<const char*>(ahead.address), 0);
     ahead.address += ahead.step;
-#pragma GCC unroll 8
-    for (int i = 0; i < height; ++i) {
-#pragma GCC unroll 3
-      for (int j = 0; j < vectors; ++j) {
-        sums[i][j] = multiply_add<paired>(splat(rows[i][k]), load(panel + j * kLanes), sums[i][j]);
-      }
-    }
+    multiply_word<paired>(sums, rows, k, panel);
   }
 #pragma GCC unroll 8
   for (int i = 0; i < height; ++i) {

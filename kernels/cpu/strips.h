@@ -28,6 +28,26 @@ inline bool is_rows_of_words(const Matrix& matrix, bool paired) {
   return (matrix.columns | matrix.row_stride) % 2 == 0 && uintptr_t(matrix.data) % 4 == 0;
 }
 
+template <bool paired>
+FGVC_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if defined(__AVX512BF16__)
+  if constexpr (paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#endif
+  return fma(a, b, sum);
+}
+
+// sums[i] += rows[i][k] · the vectors at `panel`.
+template <bool paired, int height, int vectors, class Rows>
+FGVC_INLINE void multiply_word(Vec (&sums)[height][vectors], const Rows& rows, int64_t k, const float* panel) {
+#pragma GCC unroll 16
+  for (int i = 0; i < height; ++i) {
+#pragma GCC unroll 3
+    for (int j = 0; j < vectors; ++j) {
+      sums[i][j] = multiply_add<paired>(splat(rows[i][k]), load(panel + j * kLanes), sums[i][j]);
+    }
+  }
+}
+
 // The broadcast factor: word k of row i is first[i·row_stride + k·step].
 struct Strip {
   const float* first;

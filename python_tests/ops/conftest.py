@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fgvc_fast import _C
-from fgvc_fast.ops import _registration, use_backend
+from fgvc_fast.ops import _backend, _registration, use_backend
 
 from .no_gpu import emulation
 
@@ -62,10 +62,10 @@ def kernel_device(request, monkeypatch):
             yield "cpu"
     else:
         default = _C.instruction_set()
-        _C.set_instruction_set(request.param)
+        _backend.set_instruction_set(request.param)
         with use_backend("cpu"):
             yield "cpu"
-        _C.set_instruction_set(default)
+        _backend.set_instruction_set(default)
 
 
 def pytest_generate_tests(metafunc):

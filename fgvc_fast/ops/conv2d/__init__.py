@@ -1,0 +1,114 @@
+"""A convolution by the fastest route for its device, dtype and shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fgvc_fast.ops import _backend
+from fgvc_fast.ops._checks import check_tensor
+from fgvc_fast.ops._layout import dense, is_channels_last
+from fgvc_fast.ops.conv2d import kernels, onednn
+
+CHANNEL_MULTIPLE = 32
+# The dtypes in which each build of our kernel has measured faster than oneDNN.
+_DTYPES = {"avx2": (torch.float32,), "avx512": (torch.float32,), "avx512_bf16": (torch.float32, torch.bfloat16)}
+
+Pair = int | Sequence[int]
+
+
+def _is_ours_to_route(x: Any, weight: Tensor) -> bool:
+    """Malformed calls are not, so that torch explains what is wrong with them."""
+    if _backend.is_exported(x) or not (x.is_cpu and weight.is_cpu and x.ndim == weight.ndim == 4):
+        return False
+    return not _backend.takes_reference("conv2d", x, weight)
+
+
+def _dtype_of(tensor: Tensor) -> torch.dtype:
+    casts = torch.is_autocast_enabled("cpu") and tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return torch.get_autocast_dtype("cpu") if casts else tensor.dtype
+
+
+def _both(value: Pair | str) -> int:
+    """The value that both axes share, or else −1."""
+    if isinstance(value, int):
+        return value
+    return value[0] if len(value) == 2 and isinstance(value[0], int) and value[0] == value[1] else -1
+
+
+def _movement(x: Tensor, weight: Tensor, groups: int, *pairs: Pair | str) -> tuple[int, int, int] | None:
+    """The stride, padding and dilation as our kernel takes them, if it suits the call."""
+    stride, padding, dilation = map(_both, pairs)
+    outputs, inputs = weight.shape[:2]
+    if groups != 1 or inputs != x.shape[1] or inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
+        return None
+    dtype = _dtype_of(x)
+    if dtype not in _DTYPES.get(_backend.instruction_set, ()) or _dtype_of(weight) != dtype or not is_channels_last(x):
+        return None
+    if min(stride, padding + 1, dilation) < 1 or min(kernels.result_shape(x, weight, stride, padding, dilation)) < 1:
+        return None
+    return stride, padding, dilation
+
+
+def _cast(maps: Tensor, dtype: torch.dtype) -> Tensor:
+    return dense(maps.to(dtype), channels_last=True)
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv2d`, which also serves as the reference and runs whatever our kernel does not.
+
+    Our kernel takes channels-last maps on an x86 CPU, without groups, and with channel counts that are multiples of
+    32. It computes 3×3 filters of stride and padding 1 by Winograd's method, which about doubles their rounding error.
+    """
+    if _is_ours_to_route(x, weight):
+        usual_bias = bias is None or (bias.is_cpu and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
+        if usual_bias and (movement := _movement(x, weight, groups, stride, padding, dilation)):
+            bias = None if bias is None else bias.contiguous()
+            return kernels.conv2d_forward(_cast(x, _dtype_of(x)), dense(weight, channels_last=True), bias, *movement)
+        weight, groups = onednn.widened(weight, groups)
+    return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+
+def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear` for tokens [B, T, C], as a 1×1 convolution where our kernel would run it."""
+    if not _backend.is_exported(tokens) and tokens.is_cpu:
+        x, filters = tokens.unsqueeze(1).permute(0, 3, 1, 2), weight[:, :, None, None]
+        if _is_ours_to_route(x, filters) and _movement(x, filters, 1, 1, 0, 1):
+            return conv2d(x, filters, bias).permute(0, 2, 3, 1).squeeze(1)
+    return F.linear(tokens, weight, bias)
+
+
+def can_fold(conv: torch.nn.Conv2d, x: Tensor) -> bool:
+    """Whether `folded` can run this layer."""
+    usual = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    return (
+        usual and _is_ours_to_route(x, conv.weight) and is_channels_last(x) and onednn.CAN_FOLD.get(_dtype_of(x), False)
+    )
+
+
+def folded(
+    conv: torch.nn.Conv2d, x: Tensor, scale: Tensor, shift: Tensor, residual: Tensor | None, relu: bool
+) -> Tensor:
+    """ReLU(conv(x)·scale + shift + residual) in one pass, for float32 [C] `scale` and `shift`. It has no gradient."""
+    x = _cast(x, _dtype_of(x))
+    shift = shift if conv.bias is None else shift + scale * conv.bias
+    residual = None if residual is None else _cast(residual, x.dtype)
+    movement = _movement(x, conv.weight, conv.groups, conv.stride, conv.padding, conv.dilation)
+    if movement is None:
+        out = onednn.folded(conv, x, scale, shift, residual)
+        return out.relu_() if relu else out
+    shape = kernels.result_shape(x, conv.weight, *movement)
+    check_tensor("the norm's weight", scale, shape[1:2], beside=x)
+    if residual is not None:
+        check_tensor("residual", residual, shape, beside=x)
+    return kernels.conv2d_folded(x, dense(conv.weight, channels_last=True), scale, shift, residual, *movement, relu)
