@@ -74,8 +74,7 @@ def _use(config: TrainConfig, classes: int, dtype: torch.dtype) -> None:
         load(torch.uint8)
         for phase in config.phases:
             model.backbone.requires_grad_(not phase.freeze_backbone)
-            for layer in _freeze(model, config):
-                layer.training = False
+            _freeze(model, config)
             objective(load(dtype), targets)
         with torch.no_grad():
             for procedure in procedures_of(model.eval()).values():

@@ -1,4 +1,4 @@
-"""python -m benchmarks.ops.publish: rewrites the docs' tables and chart from benchmarks/results/{ops,steps}_*.json."""
+"""python -m benchmarks.ops.publish: rewrites the docs' tables and chart from benchmarks/results."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 from matplotlib import pyplot, ticker
 
+from benchmarks import convolutions
 from benchmarks.ops import report
 from benchmarks.ops.report import Record
 from benchmarks.steps import report as step_report
@@ -69,7 +70,10 @@ def main() -> None:
         blocks[f"{path.stem} machine"] = report.describe_machine(results)
         blocks[f"{path.stem} headline"] = step_report.headline(results["records"], HEADLINE_MODELS)
         blocks |= {f"{path.stem} {mode}": step_report.table(results["records"], mode) for mode in step_report.HEADERS}
-    for page in ("README.md", "docs/performance.md", "docs/op-timings.md", "docs/steps.md"):
+    for path in (ROOT / "benchmarks" / "results").glob("convolutions_*.json"):
+        results = json.loads(path.read_text())
+        blocks[path.stem] = f"{report.describe_machine(results)}\n\n{convolutions.table(results['records'])}"
+    for page in ("README.md", "docs/performance.md", "docs/op-timings.md", "docs/steps.md", "docs/convolution.md"):
         fill(ROOT / page, blocks)
 
 

@@ -1,6 +1,7 @@
 """Checks that one model's sides agree, then times their training steps and inference."""
 
 import copy
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch._inductor import config as inductor
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.convolutions import WINOGRAD_SHARE
 from benchmarks.ops import machine
 from benchmarks.steps.literal import literal_copy, literal_ops
 from fgvc_fast import ops, recipes
@@ -23,6 +25,7 @@ from fgvc_fast.engine.compilation import compiler_settings
 from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.engine.step import TrainStep
 from fgvc_fast.models import Model, create_model
+from fgvc_fast.ops.conv2d import CHANNEL_MULTIPLE, has_kernel
 
 CLASSES = 200
 TOLERANCE = 1e-2  # of the features' norm; a GPU's float32 convolutions round to TF32
@@ -88,9 +91,24 @@ def _sides(config: TrainConfig) -> dict[str, Side]:
     return sides
 
 
-def _convolution_backward(grad: Any, _: Any, weight: Any, *arguments: Any, **__: Any) -> int:
-    """Torch's own count forgets the groups. The last argument says which gradients are needed."""
-    return 2 * math.prod(grad) * math.prod(weight[1:]) * sum(arguments[-1][:2])
+def _products(out: Any, weight: Any, movement: Any, groups: int, winograd: bool) -> float:
+    """The operations of one direction of a convolution. `movement` is its strides, paddings and dilations."""
+    by_tiles = winograd and groups == 1 and weight[1] % CHANNEL_MULTIPLE == weight[0] % CHANNEL_MULTIPLE == 0
+    by_tiles = by_tiles and tuple(weight[2:]) == (3, 3) and set(itertools.chain(*movement)) == {1}
+    return 2 * math.prod(out) * math.prod(weight[1:]) * (WINOGRAD_SHARE if by_tiles else 1)
+
+
+def _convolution_formulas(winograd: bool) -> dict[Any, Callable[..., int]]:
+    """Torch's own counts know nothing of Winograd's method, and forget the groups in the backward pass."""
+
+    def forward(_: Any, weight: Any, __: Any, *arguments: Any, out_shape: Any) -> int:
+        return round(_products(out_shape, weight, arguments[:3], arguments[5], winograd))
+
+    def backward(grad: Any, _: Any, weight: Any, __: Any, *arguments: Any, out_shape: Any) -> int:
+        needed = sum(arguments[6][:2])
+        return round(needed * _products(grad, weight, arguments[:3], arguments[5], winograd))
+
+    return {torch.ops.aten.convolution: forward, torch.ops.aten.convolution_backward: backward}
 
 
 def _operations(ours: Side) -> dict[str, int]:
@@ -98,10 +116,10 @@ def _operations(ours: Side) -> dict[str, int]:
     objective = copy.deepcopy(ours.model).objective().to("meta")
     images = ours.images.to("meta", torch.float32)
     with ops.use_backend("reference"):
-        formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+        formulas = _convolution_formulas(winograd=ours.images.is_cpu and has_kernel(ours.runtime.dtype))
         with FlopCounterMode(display=False, custom_mapping=formulas) as training:
             objective.train()(images, torch.zeros(len(images), dtype=torch.int64, device="meta")).loss.backward()
-        with FlopCounterMode(display=False) as inference, torch.no_grad():
+        with FlopCounterMode(display=False, custom_mapping=formulas) as inference, torch.no_grad():
             objective.model.eval()(images)
     return {"training": training.get_total_flops(), "inference": inference.get_total_flops()}
 

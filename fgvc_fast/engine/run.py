@@ -190,10 +190,12 @@ class Run:
             logger.warning(f"note: {note}")
 
     def _score(self, split: str, every_procedure: bool = True) -> dict[str, Score]:
+        modes = {layer: layer.training for layer in self.objective.modules()}  # frozen layers differ from the rest
         self.ranks.share_buffers(self.objective.eval())
         procedures = procedures_of(self.model) if every_procedure else {STANDARD: self.model}
         verdicts = judge(procedures, self.held_out[split], self.pass_size, self.runtime, self.ranks)
-        self.objective.train()
+        for layer, training in modes.items():
+            layer.training = training
         return {name: found.score() for name, found in verdicts.items()}
 
     def _write(self, result: Result, log: MetricsLog | None) -> None:

@@ -17,8 +17,8 @@ from fgvc_fast.models import Model, Objective
 MIN_LOSS_SCALE = 2.0**-14  # gradients that overflow even then are not float16's fault
 
 
-def _freeze(model: Model[Any], config: TrainConfig) -> list[nn.Module]:
-    """Stop the early stages' weights from training, and return the layers that must stay in eval mode."""
+def _freeze(model: Model[Any], config: TrainConfig) -> None:
+    """Stop the early stages' weights from training, and put the layers with fixed statistics in eval mode."""
     layers = model.spec.backbone.early_layers(model, config.frozen_stages)
     for layer in layers:
         for parameter in layer.parameters(recurse=False):
@@ -26,7 +26,8 @@ def _freeze(model: Model[Any], config: TrainConfig) -> list[nn.Module]:
     if config.frozen_statistics:
         in_backbone = set(model.backbone.parameters())  # which a twin shares
         layers += [each for each in model.modules() if isinstance(each, nn.BatchNorm2d) and each.weight in in_backbone]
-    return layers
+    for layer in layers:
+        layer.training = False
 
 
 class TrainStep:
@@ -39,7 +40,7 @@ class TrainStep:
         objective.train().zero_grad()
         objective.updates_itself = False
         objective.model.backbone.requires_grad_(not phase.freeze_backbone)
-        self.in_eval_mode = _freeze(objective.model, config)
+        _freeze(objective.model, config)
         self.parameters = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
         self.optimizer = create_optimizer(objective.model, config, phase)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -58,8 +59,6 @@ class TrainStep:
 
     def __call__(self, images: Tensor, targets: Tensor, lr_factor: float = 1.0) -> dict[str, Tensor]:
         """Update at `lr_factor` times the peak rates, and return the loss's terms. It never waits for the device."""
-        for layer in self.in_eval_mode:  # at every step, since scoring ends with `train()`
-            layer.training = False
         passes, terms, observed = self.config.accumulate, [], []
         for number, batch in enumerate(zip(images.chunk(passes), targets.chunk(passes), strict=True), 1):
             if self.runtime.cuda_graphs:

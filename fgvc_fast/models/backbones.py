@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.nn import Conv2d
 from fgvc_fast.nn.blocks import fuse_blocks, stem
+from fgvc_fast.ops import use_backend
 from fgvc_fast.validation import InputError, check_name
 
 ResidualBlock = BasicBlock | Bottleneck
@@ -66,7 +67,7 @@ class BackboneSpec:
         """The network's output, for its shapes only. Its statistics and mode stay as they were."""
         size, was_training = image_size or self.image_size, network.training
         try:
-            with torch.no_grad():
+            with torch.no_grad(), use_backend("reference"):  # on the CPU, whatever back end the user insists on
                 with suppress(RuntimeError):  # an empty batch costs nothing, but some networks cannot reshape one
                     return network.eval()(torch.zeros(0, 3, size, size))
                 return network(torch.zeros(1, 3, size, size))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fgvc_fast import ops
 from fgvc_fast.models.backbones import FUSED_DEVICES
 from fgvc_fast.nn import Conv2d
 from fgvc_fast.nn.attention import Pool
@@ -53,7 +54,7 @@ class StageFusion(nn.Module):
         if pool == "avg" and not (self.norm.training or with_inputs):
             # With fixed statistics every step is linear, so the mean can come first and the convolutions see 3×3 maps.
             total = window_means(shallow, size) + self.narrow(window_means(deep, size))
-            return self.norm(F.conv2d(total, self.smooth.weight)).flatten(1)
+            return self.norm(ops.conv2d(total, self.smooth.weight)).flatten(1)
         total = shallow + F.interpolate(self.narrow(deep), size, mode="nearest")
         fused = conv_norm(self.smooth, self.norm, total) if runs_fused(self, total) else self.norm(self.smooth(total))
         fused = fused + total if with_inputs else fused

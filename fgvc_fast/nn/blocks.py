@@ -44,7 +44,7 @@ def _shortcut(downsample: Any, x: Tensor) -> Tensor:
 def _last_layers(block: Any, x: Tensor) -> tuple[nn.Module, nn.Module, Tensor]:
     """The branch's last convolution and norm, and their input."""
     x = conv_norm(block.conv1, block.bn1, x, act=block.act1)
-    if isinstance(block, BasicBlock):
+    if not hasattr(block, "conv3"):
         return block.conv2, block.bn2, block.aa(x)
     return block.conv3, block.bn3, block.aa(conv_norm(block.conv2, block.bn2, x, act=block.act2))
 

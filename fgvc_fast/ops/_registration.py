@@ -13,7 +13,7 @@ from fgvc_fast.ops._backend import declare_op
 
 Context = Any  # autograd's context object, which takes arbitrary attributes
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = (type(None), bool, int, float, str)
 _USUAL_KEYS = sum(
     torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
@@ -43,7 +43,7 @@ def _is_plain_call(inputs: tuple[Any, ...]) -> bool:
         return False
     for each in inputs:
         if isinstance(each, Tensor):
-            if type(each) not in _PLAIN_TYPES or each._is_zerotensor() or each.is_neg():
+            if type(each) not in PLAIN_TYPES or each._is_zerotensor() or each.is_neg():
                 return False
         elif type(each) not in _PLAIN_VALUES:  # a list of tensors, or a NumPy number that the schema must convert
             return False

@@ -134,5 +134,11 @@ def rollout(layers: int, shape: Shape, **options: Any) -> Case:
     return Case("attention_rollout", f"{layers}x{shape}-{options}", make, options)
 
 
+def convolution(shape: Shape, outputs: int, taps: int, **options: Any) -> Case:
+    return Case(
+        "conv2d", f"{shape}-{outputs}-{taps}", lambda: (randn(*shape), randn(outputs, shape[1], taps, taps)), options
+    )
+
+
 def attention(shape: Shape) -> Case:
     return Case("self_attention", str(shape), lambda: tuple(randn(*shape) for _ in "qkv"))

@@ -41,6 +41,7 @@ def trials(dtype: torch.dtype) -> Iterator[Trial]:
         (cases.nms(2, 1614, 6, 0.25), cases.nms(2, 70, 5, 0.25)),
         (cases.rollout(2, (1, 2, 130, 64), rows=(0, 1), residual=0.5), cases.rollout(1, (2, 2, 19, 12))),
         (cases.bilinear(maps), cases.bilinear(odd, 5)),
+        (cases.convolution(maps, 64, 3, padding=1), cases.convolution(odd, 5, 1)),
         (cases.squares(2, 32, dtype), cases.squares(4, 17)),
         (cases.crop((2, 3, 64, 64), 2, 32), cases.crop(odd, 2, 9)),
         (cases.group_max(maps, 12), cases.group_max(odd, 7)),

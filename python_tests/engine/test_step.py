@@ -145,7 +145,6 @@ def test_compiled_code_is_kept_in_the_users_cache_under_the_ops_source(tmp_path,
 def test_frozen_stages_keep_their_weights_and_statistics(name, backbone, trains):
     objective = objective_of(name, backbone)
     before, step = copy.deepcopy(objective.model.state_dict()), step_of(objective, frozen_stages=2)
-    objective.train()
     step(torch.randn(4, 3, 64, 64), TARGETS)
     changed = [key for key, value in objective.model.state_dict().items() if not torch.equal(value, before[key])]
     stages = {next((stage for stage in trains if stage in key), key) for key in changed if "backbone" in key}

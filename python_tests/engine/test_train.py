@@ -82,6 +82,12 @@ def test_a_frozen_phase_trains_only_the_head(train):
     assert not torch.equal(thawed["backbone.bn1.weight"], untrained["backbone.bn1.weight"])
 
 
+def test_frozen_stages_stay_frozen_after_each_validation(train):
+    state = weights(train(frozen_stages=1, holdout=0.25, epochs=2))
+    assert state["backbone.bn1.num_batches_tracked"] == 0
+    assert state["backbone.layer2.0.bn1.num_batches_tracked"] == 2 * 2
+
+
 def test_the_overlap_with_imagenet_is_recorded(train, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **arguments: create(name, **arguments))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fgvc_fast import _C, ops
+from fgvc_fast import _C, create_model, ops
 from fgvc_fast.ops import _backend
 from fgvc_fast.testing import cases
 from fgvc_fast.testing.comparison import run
@@ -64,6 +64,12 @@ def test_a_card_that_triton_does_not_support_takes_the_reference(major, backend,
     monkeypatch.setitem(_backend._missing, "CUDA", "")
     described = ops.describe_backends()
     assert (described["npair_loss"]["cuda"], described["anchor_nms"]["cuda"]) == (backend, "CUDA")
+
+
+def test_a_model_can_be_built_on_the_cpu_for_the_gpu_back_end():
+    with ops.use_backend("gpu"):
+        model = create_model("cse", 3, backbone="resnet18", pretrained=False, image_size=64)
+    assert model.backbone.channels == [256, 512]
 
 
 def test_importing_the_ops_reads_the_environment_and_loads_little():

@@ -21,7 +21,7 @@ def test_every_op_passes_and_the_report_names_the_machine(capsys, device):
     state, precision = torch.get_rng_state(), torch.backends.cuda.matmul.fp32_precision
     status, rows, report = check(capsys, device)
     assert status == 0, report
-    assert set(rows) == {(op, "ok") for op in (*ops.describe_backends(), "self_attention")}
+    assert set(rows) == {(op, "ok") for op in (*ops.describe_backends(), "conv2d", "self_attention")}
     assert all(fact in report for fact in (torch.__version__, "hardware", "instruction set", "CUDA kernels"))
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.backends.cuda.matmul.fp32_precision == precision

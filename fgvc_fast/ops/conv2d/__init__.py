@@ -10,20 +10,28 @@ from torch import Tensor
 from fgvc_fast.ops import _backend
 from fgvc_fast.ops._checks import check_tensor
 from fgvc_fast.ops._layout import dense, is_channels_last
+from fgvc_fast.ops._registration import PLAIN_TYPES
 from fgvc_fast.ops.conv2d import kernels, onednn
 
 CHANNEL_MULTIPLE = 32
 # The dtypes in which each build of our kernel has measured faster than oneDNN.
-_DTYPES = {"avx2": (torch.float32,), "avx512": (torch.float32,), "avx512_bf16": (torch.float32, torch.bfloat16)}
+KERNEL_DTYPES = {"avx2": (torch.float32,), "avx512": (torch.float32,), "avx512_bf16": (torch.float32, torch.bfloat16)}
 
 Pair = int | Sequence[int]
 
 
+def has_kernel(dtype: torch.dtype) -> bool:
+    return dtype in KERNEL_DTYPES.get(_backend.instruction_set, ())
+
+
+def _is_usual(x: Any, weight: Tensor) -> bool:
+    """Whether both are ordinary CPU tensors. A quantised or sharded weight knows only torch's own ops."""
+    return not _backend.is_exported(x) and type(weight) in PLAIN_TYPES and x.is_cpu and weight.is_cpu
+
+
 def _is_ours_to_route(x: Any, weight: Tensor) -> bool:
     """Malformed calls are not, so that torch explains what is wrong with them."""
-    if _backend.is_exported(x) or not (x.is_cpu and weight.is_cpu and x.ndim == weight.ndim == 4):
-        return False
-    return not _backend.takes_reference("conv2d", x, weight)
+    return _is_usual(x, weight) and x.ndim == weight.ndim == 4 and not _backend.takes_reference("conv2d", x, weight)
 
 
 def _dtype_of(tensor: Tensor) -> torch.dtype:
@@ -45,7 +53,7 @@ def _movement(x: Tensor, weight: Tensor, groups: int, *pairs: Pair | str) -> tup
     if groups != 1 or inputs != x.shape[1] or inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return None
     dtype = _dtype_of(x)
-    if dtype not in _DTYPES.get(_backend.instruction_set, ()) or _dtype_of(weight) != dtype or not is_channels_last(x):
+    if not has_kernel(dtype) or _dtype_of(weight) != dtype or not is_channels_last(x):
         return None
     if min(stride, padding + 1, dilation) < 1 or min(kernels.result_shape(x, weight, stride, padding, dilation)) < 1:
         return None
@@ -81,7 +89,7 @@ def conv2d(
 
 def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear` for tokens [B, T, C], as a 1×1 convolution where our kernel would run it."""
-    if not _backend.is_exported(tokens) and tokens.is_cpu:
+    if _is_usual(tokens, weight):
         x, filters = tokens.unsqueeze(1).permute(0, 3, 1, 2), weight[:, :, None, None]
         if _is_ours_to_route(x, filters) and _movement(x, filters, 1, 1, 0, 1):
             return conv2d(x, filters, bias).permute(0, 2, 3, 1).squeeze(1)
