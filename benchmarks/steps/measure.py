@@ -28,6 +28,7 @@ from fgvc_fast.models import Model, create_model
 from fgvc_fast.ops.conv2d import CHANNEL_MULTIPLE, has_kernel
 
 CLASSES = 200
+TURNS = {"training": (2, 5), "inference": (3, 11)}  # of a side that is over three times slower, and of the others
 TOLERANCE = 1e-2  # of the features' norm; a GPU's float32 convolutions round to TF32
 
 
@@ -165,7 +166,7 @@ def measure(settings: dict[str, Any], check_only: bool = False) -> dict[str, Any
                 continue
             # The second call records any CUDA graph. Replays allocate nothing, so they would show no memory.
             peaks = {name: machine.peak_bytes(call, device) for name, call in calls.items()}
-            record[mode] = {"peak_bytes": peaks, "seconds": machine.time_interleaved(calls, device, turns=(2, 4))}
+            record[mode] = {"peak_bytes": peaks, "seconds": machine.time_interleaved(calls, device, turns=TURNS[mode])}
             if mode == "training":
                 record[mode]["phases"] = _phases(calls["ours"], device)
     if not check_only:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.nn.conv_norm import conv_norm, is_plain
 from fgvc_fast.ops._backend import is_exported, takes_reference
+from fgvc_fast.ops.max_pool import max_pool
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -19,10 +20,16 @@ def runs_fused(module: nn.Module, x: Tensor) -> bool:
     return x.device.type in getattr(module, "fused_devices", ()) and not takes_reference("fused_batch_norm", x)
 
 
+def _pool(layer: Any, x: Tensor) -> Tensor:
+    settings = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+    usual = is_plain(layer, nn.MaxPool2d) and [getattr(layer, name) for name in settings] == [3, 2, 1, 1, False, False]
+    return max_pool(x) if usual else layer(x)
+
+
 def stem(net: Any, images: Tensor) -> Tensor:
     """The layers of a timm ResNet before its first stage."""
     if runs_fused(net, images):
-        return net.maxpool(conv_norm(net.conv1, net.bn1, images, act=net.act1))
+        return _pool(net.maxpool, conv_norm(net.conv1, net.bn1, images, act=net.act1))
     return net.maxpool(net.act1(net.bn1(net.conv1(images))))
 
 

@@ -212,7 +212,7 @@ void sum_outer_products(const Method& method, int64_t taps, float* gradient) {
   const int64_t side = (method.planes() == 1 ? 512 : 256) / kWidth;
   Parts outputs = parts_of_at_most(side, output_panels), inputs = parts_of_at_most(side, input_panels);
   const auto items = [&] { return segments.parts * outputs.parts * inputs.parts; };
-  while (4 * items() < 3 * round_up(items(), thread_limit) && outputs.longest() * inputs.longest() > 1) {
+  while (8 * items() < 7 * round_up(items(), thread_limit) && outputs.longest() * inputs.longest() > 1) {
     Parts& longer = outputs.longest() > inputs.longest() ? outputs : inputs;
     longer.parts = std::min(2 * longer.parts, longer.count);
   }

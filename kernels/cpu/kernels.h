@@ -44,6 +44,8 @@ using Out = const Tensor&;
          (In grad, In x, In out, In gate, In statistics, bool rectified, Out sums, Out grad_gate, Out masked))         \
   KERNEL(fused_batch_norm_spread, (In grad, In sums, In grad_means, In x, In offsets, In statistics, bool training,    \
                                    bool rectified, Out grad_x, Out grad_affine))                                       \
+  KERNEL(max_pool_forward, (In x, Out out, Out winners))                                                               \
+  KERNEL(max_pool_backward, (In grad, In winners, int64_t height, int64_t width, Out grad_x))                          \
   KERNEL(multi_excite_forward, (In x, In w1, In b1, In w2, In b2, bool complementary, std::string_view pool, Out out,  \
                                 Out mean, Out peak, Out peak_position, Out hidden, Out sigmoids))                      \
   KERNEL(multi_excite_backward,                                                                                        \
