@@ -1,12 +1,22 @@
-"""torchvision's image functionals for batches, with a parameter for each image.
+"""torchvision's image functionals, and noise, for batches, with a parameter for each image.
 
 Images are uint8 [B, 3, H, W] and parameters float32 [B]. Nothing here waits for the device. Nor is anything a
 convolution or a matrix product, whose results would depend on the batch, on TF32 and on autocast.
+
+On a CPU, the kernels of `in_place` take their place, and these are the reference.
 """
 
+from functools import lru_cache, partial
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fgvc_fast.data.transfer import upload
+
+NOISE_SIGMA = 0.03 * 255
+NOISE_PATTERNS = 2**20
 
 
 def _each(parameter: Tensor) -> Tensor:
@@ -59,14 +69,32 @@ def sharpness(images: Tensor, factor: Tensor) -> Tensor:
     return result
 
 
+def blur_weights(sigma: Tensor) -> list[Tensor]:
+    """Of the pixels one and two away, against 1 for the centre."""
+    return [(-0.5 * distance**2 / _each(sigma).square()).exp() for distance in (1, 2)]
+
+
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
     """A 5×5 Gaussian, reflected at the edges."""
-    near, far = ((-0.5 * distance**2 / _each(sigma).square()).exp() for distance in (1, 2))
+    near, far = blur_weights(sigma)
     values = F.pad(images.float(), (2, 2, 2, 2), "reflect")
     for axis in (2, 3):
         taps = [values.narrow(axis, start, images.shape[axis]) for start in range(5)]
         values = (taps[0] + taps[4]).mul_(far).add_((taps[1] + taps[3]).mul_(near)).add_(taps[2])
     return _bytes(values.div_((1 + 2 * (near + far)).square()).round_())
+
+
+@lru_cache(maxsize=1)
+def noise_patterns(length: int, device: torch.device) -> Tensor:
+    """[NOISE_PATTERNS, length]: overlapping stretches of one fixed Gaussian sequence, the same on every device."""
+    sequence = np.random.default_rng(0).normal(0, NOISE_SIGMA, NOISE_PATTERNS + length - 1)
+    return upload(sequence.round().astype(np.int16), device).unfold(0, length, 1)
+
+
+def noise(images: Tensor, pattern: Tensor) -> Tensor:
+    pixels = images.movedim(1, 3)
+    added = noise_patterns(pixels[0].numel(), images.device)[pattern.long()]
+    return added.reshape(pixels.shape).add_(pixels).clamp_(0, 255).byte().movedim(3, 1)
 
 
 def posterize(images: Tensor, bits: Tensor) -> Tensor:
@@ -88,15 +116,18 @@ def autocontrast(images: Tensor) -> Tensor:
     return _bytes(planes.sub_(low.masked_fill_(flat, 0)).div_(step).clamp_(max=255))
 
 
-def equalize(images: Tensor) -> Tensor:
-    """Flatten each channel's histogram as Pillow does, which leaves the brightest value out of the count."""
-    values = _planes(images, torch.int64).flatten(2)
-    counts = values.new_zeros(*images.shape[:2], 256).scatter_add_(2, values, values.new_ones(()).expand_as(values))
+def equalizing_tables(counts: Tensor) -> Tensor:
+    """The new values that flatten histograms [B, 3, 256] as Pillow does, which leaves the brightest value uncounted."""
     darker = counts.cumsum(2) - counts
     step = darker.masked_fill(counts == 0, 0).amax(2, keepdim=True) // 255
     table = ((darker + step // 2) // step.clamp(min=1)).clamp_(max=255)
-    table = torch.where(step > 0, table, torch.arange(256, device=images.device))
-    return table.byte().gather(2, values).view(images.shape)
+    return torch.where(step > 0, table, torch.arange(256, device=counts.device)).byte()
+
+
+def equalize(images: Tensor) -> Tensor:
+    values = _planes(images, torch.int64).flatten(2)
+    counts = values.new_zeros(*images.shape[:2], 256).scatter_add_(2, values, values.new_ones(()).expand_as(values))
+    return equalizing_tables(counts).gather(2, values).view(images.shape)
 
 
 def warp(images: Tensor, matrices: Tensor, mode: str) -> Tensor:
@@ -106,3 +137,7 @@ def warp(images: Tensor, matrices: Tensor, mode: str) -> Tensor:
     by_x, by_y, offset = matrices[..., None, None].unbind(2)  # [B, 2, 1, 1]
     grid = (by_x * steps + (by_y * steps[:, None] + offset)).permute(0, 2, 3, 1)
     return _bytes(F.grid_sample(images.float(), grid, mode, align_corners=False).round_())
+
+
+warp_nearest = partial(warp, mode="nearest")
+warp_bilinear = partial(warp, mode="bilinear")

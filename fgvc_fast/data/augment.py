@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +13,11 @@ from torch import Tensor
 from torchvision.transforms import AutoAugment
 
 from fgvc_fast.config import Augmentation
-from fgvc_fast.data import adjustments
+from fgvc_fast.data import adjustments, in_place
 from fgvc_fast.data.transfer import upload
 
 Numbers = NDArray[Any]  # with a row for each image
 Uniform = Callable[[int], Numbers]  # gives that many numbers in [0, 1) for each image, as [numbers, images]
-
-NOISE_SIGMA = 0.03 * 255
-NOISE_PATTERNS = 2**20
 
 
 class Draws(NamedTuple):
@@ -38,10 +35,15 @@ class Draws(NamedTuple):
 
 def _change(images: Tensor, chosen: Numbers, adjust: Callable[..., Tensor], *parameters: Numbers) -> None:
     """Adjust the chosen images in place, each with its own row of the parameters."""
-    if chosen.any():
-        values = [upload(each[chosen].astype(np.float32), images.device) for each in parameters]
+    if not chosen.any():
+        return
+    pixels = images.movedim(1, 3)
+    values = [upload(each[chosen].astype(np.float32, order="C"), images.device) for each in parameters]
+    if in_place.suits(pixels):
+        in_place.KERNELS[adjust](pixels, torch.from_numpy(np.flatnonzero(chosen)), *values)
+    else:
         # Contiguous, so that each moves as one block. Indexing would move them by the byte.
-        targets = list(itertools.compress(images.movedim(1, 3), chosen))
+        targets = list(itertools.compress(pixels, chosen))
         adjusted = adjust(torch.stack(targets).movedim(3, 1), *values)
         torch._foreach_copy_(targets, adjusted.movedim(1, 3).contiguous().unbind())
 
@@ -62,14 +64,12 @@ def _affine(images: Tensor, uniform: Uniform) -> None:
     side = images.shape[3]
     shift = np.round(_between(-0.1, 0.1, np.stack(moves, 1)) * side) / side
     matrices = affine_matrices(_between(-15, 15, turn), _between(0.9, 1.1, zoom), shift)
-    _change(images, chance < 0.5, partial(adjustments.warp, mode="bilinear"), matrices)
+    _change(images, chance < 0.5, adjustments.warp_bilinear, matrices)
 
 
 def _shear_matrices(slope: Numbers) -> Numbers:
     return np.eye(2, 3) + slope[:, None, None] * np.array([[0, 1, 1], [0, 0, 0]])  # the top row stays in place
 
-
-_warp_nearest = partial(adjustments.warp, mode="nearest")
 
 # The operations of AutoAugment's ImageNet policy: the adjustment, and its parameters at a strength in [−1, 1].
 OPERATIONS: dict[str, tuple[Callable[..., Tensor], Callable[[Numbers], list[Numbers]]]] = {
@@ -79,9 +79,9 @@ OPERATIONS: dict[str, tuple[Callable[..., Tensor], Callable[[Numbers], list[Numb
     "Equalize": (adjustments.equalize, lambda strength: []),
     "Invert": (torch.bitwise_not, lambda strength: []),
     "Posterize": (adjustments.posterize, lambda strength: [8 - np.round(4 * abs(strength))]),
-    "Rotate": (_warp_nearest, lambda strength: [affine_matrices(-30 * strength)]),
+    "Rotate": (adjustments.warp_nearest, lambda strength: [affine_matrices(-30 * strength)]),
     "Sharpness": (adjustments.sharpness, lambda strength: [1 + 0.9 * strength]),
-    "ShearX": (_warp_nearest, lambda strength: [_shear_matrices(0.3 * strength)]),
+    "ShearX": (adjustments.warp_nearest, lambda strength: [_shear_matrices(0.3 * strength)]),
     "Solarize": (adjustments.solarize, lambda strength: [255 * (1 - abs(strength))]),
 }
 
@@ -98,9 +98,10 @@ def _auto_augment(images: Tensor, uniform: Uniform) -> None:
     pairs = _policy()[(pick * len(_policy())).astype(int)]
     for step, chance, sign in zip(pairs.T, numbers[:2], numbers[2:], strict=True):
         strength = np.where(sign < 0.5, -step["strength"], step["strength"])
-        for name in set(step["name"]):
+        applied = chance < step["probability"]
+        for name in set(step["name"][applied]):
             adjust, parameters = OPERATIONS[name]
-            _change(images, (step["name"] == name) & (chance < step["probability"]), adjust, *parameters(strength))
+            _change(images, applied & (step["name"] == name), adjust, *parameters(strength))
 
 
 def _colour(images: Tensor, uniform: Uniform) -> None:
@@ -121,22 +122,9 @@ def _blur(images: Tensor, uniform: Uniform) -> None:
     _change(images, chance < 0.2, adjustments.blur, _between(0.1, 2, width))
 
 
-@lru_cache(maxsize=1)
-def _noise_patterns(length: int, device: torch.device) -> Tensor:
-    """[NOISE_PATTERNS, length]: overlapping stretches of one fixed Gaussian sequence, the same on every device."""
-    sequence = np.random.default_rng(0).normal(0, NOISE_SIGMA, NOISE_PATTERNS + length - 1)
-    return upload(sequence.round().astype(np.int16), device).unfold(0, length, 1)
-
-
-def _add_noise(images: Tensor, pattern: Tensor) -> Tensor:
-    pixels = images.movedim(1, 3)
-    noise = _noise_patterns(pixels[0].numel(), images.device)[pattern.long()]
-    return noise.reshape(pixels.shape).add_(pixels).clamp_(0, 255).byte().movedim(3, 1)
-
-
 def _noise(images: Tensor, uniform: Uniform) -> None:
     chance, pattern = uniform(2)
-    _change(images, chance < 0.2, _add_noise, np.floor(pattern * NOISE_PATTERNS))
+    _change(images, chance < 0.2, adjustments.noise, np.floor(pattern * adjustments.NOISE_PATTERNS))
 
 
 # Each changes uint8 channels-last images in place. They run in this order, after the crop and the flips.

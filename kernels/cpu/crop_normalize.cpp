@@ -26,6 +26,7 @@ Vec by_channel(const std::vector<float>& values) {
 
 template <bool kMirrored, class T>
 void convert_row(const uint8_t* from, T* to, int64_t size, Vec mean, Vec scale) {
+  if constexpr (std::is_same_v<T, uint8_t> && !kMirrored) return void(std::memcpy(to, from, 3 * size));  // never scaled
   const IntVec backwards = lane_indices() % 3 - lane_indices() / 3 * 3;
   const auto convert = [&](int64_t x, int pixels, auto count) FGVC_INLINE_LAMBDA {
     Vec values = load(from + 3 * (kMirrored ? size - x - pixels : x), count);

@@ -15,6 +15,13 @@ using Out = const Tensor&;
 
 // KERNEL(name, parameters) for every kernel.
 #define FGVC_CPU_KERNELS(KERNEL)                                                                                       \
+  KERNEL(adjust_blend, (Out images, In chosen, In factors, bool with_mean))                                            \
+  KERNEL(adjust_blur, (Out images, In chosen, In near, In far))                                                        \
+  KERNEL(adjust_count, (In images, In chosen, Out counts))                                                             \
+  KERNEL(adjust_look_up, (Out images, In chosen, In tables))                                                           \
+  KERNEL(adjust_noise, (Out images, In chosen, In starts, In sequence))                                                \
+  KERNEL(adjust_sharpness, (Out images, In chosen, In factors))                                                        \
+  KERNEL(adjust_warp, (Out images, In chosen, In matrices, bool bilinear))                                             \
   KERNEL(anchor_nms_forward, (In scores, In boxes, int64_t k, float iou_threshold, Out picks))                         \
   KERNEL(attention_rollout_forward, (const std::vector<Tensor>& queries, const std::vector<Tensor>& keys,              \
                                      const std::vector<int64_t>& rows, float residual, Out out))                       \
