@@ -116,18 +116,15 @@ def autocontrast(images: Tensor) -> Tensor:
     return _bytes(planes.sub_(low.masked_fill_(flat, 0)).div_(step).clamp_(max=255))
 
 
-def equalizing_tables(counts: Tensor) -> Tensor:
-    """The new values that flatten histograms [B, 3, 256] as Pillow does, which leaves the brightest value uncounted."""
+def equalize(images: Tensor) -> Tensor:
+    """Flatten each channel's histogram as Pillow does, which leaves the brightest value out of the count."""
+    values = _planes(images, torch.int64).flatten(2)
+    counts = values.new_zeros(*images.shape[:2], 256).scatter_add_(2, values, values.new_ones(()).expand_as(values))
     darker = counts.cumsum(2) - counts
     step = darker.masked_fill(counts == 0, 0).amax(2, keepdim=True) // 255
     table = ((darker + step // 2) // step.clamp(min=1)).clamp_(max=255)
-    return torch.where(step > 0, table, torch.arange(256, device=counts.device)).byte()
-
-
-def equalize(images: Tensor) -> Tensor:
-    values = _planes(images, torch.int64).flatten(2)
-    counts = values.new_zeros(*images.shape[:2], 256).scatter_add_(2, values, values.new_ones(()).expand_as(values))
-    return equalizing_tables(counts).gather(2, values).view(images.shape)
+    table = torch.where(step > 0, table, torch.arange(256, device=images.device))
+    return table.byte().gather(2, values).view(images.shape)
 
 
 def warp(images: Tensor, matrices: Tensor, mode: str) -> Tensor:

@@ -15,39 +15,16 @@ from fgvc_fast.data import adjustments
 from fgvc_fast.ops._backend import takes_reference
 from fgvc_fast.ops._registration import launch
 
+_RAMP = torch.arange(256, dtype=torch.uint8, device="cpu")  # a pointwise adjustment turns it into its own table
+
 
 def _run(name: str, *arguments: Any) -> None:
     launch(__name__, f"adjust_{name}", arguments[0], arguments)
 
 
-def _look_up(pixels: Tensor, chosen: Tensor, tables: Tensor) -> None:
-    _run("look_up", pixels, chosen, tables.contiguous())
-
-
-def _count(pixels: Tensor, chosen: Tensor) -> Tensor:
-    counts = chosen.new_empty(len(chosen), 3, 256)
-    _run("count", pixels, chosen, counts)
-    return counts
-
-
-def _ramps(chosen: Tensor) -> Tensor:
-    """[N, 3, 1, 256]: images of every value, which a pointwise adjustment turns into its tables."""
-    return torch.arange(256, dtype=torch.uint8, device="cpu").expand(len(chosen), 3, 1, 256)
-
-
 def _pointwise(adjust: Callable[..., Tensor], pixels: Tensor, chosen: Tensor, *parameters: Tensor) -> None:
-    _look_up(pixels, chosen, adjust(_ramps(chosen), *parameters))
-
-
-def _autocontrast(pixels: Tensor, chosen: Tensor) -> None:
-    # With the commonest value in place of absent ones, a ramp has its channel's range.
-    counts = _count(pixels, chosen)[:, :, None]
-    ramps = _ramps(chosen).where(counts > 0, counts.argmax(3, keepdim=True))
-    _look_up(pixels, chosen, adjustments.autocontrast(ramps))
-
-
-def _equalize(pixels: Tensor, chosen: Tensor) -> None:
-    _look_up(pixels, chosen, adjustments.equalizing_tables(_count(pixels, chosen)))
+    tables = adjust(_RAMP.expand(len(chosen), 3, 1, 256), *parameters)
+    _run("look_up", pixels, chosen, tables.contiguous())
 
 
 def _blur(pixels: Tensor, chosen: Tensor, sigma: Tensor) -> None:
@@ -63,8 +40,8 @@ _POINTWISE = (adjustments.brightness, adjustments.posterize, adjustments.solariz
 # By their references.
 KERNELS: dict[Callable[..., Tensor], Callable[..., None]] = {
     **{adjust: partial(_pointwise, adjust) for adjust in _POINTWISE},
-    adjustments.autocontrast: _autocontrast,
-    adjustments.equalize: _equalize,
+    adjustments.autocontrast: lambda *arguments: _run("levels", *arguments, False),
+    adjustments.equalize: lambda *arguments: _run("levels", *arguments, True),
     adjustments.saturation: lambda *arguments: _run("blend", *arguments, False),
     adjustments.contrast: lambda *arguments: _run("blend", *arguments, True),
     adjustments.sharpness: partial(_run, "sharpness"),

@@ -59,6 +59,40 @@ float mean_grey(const uint8_t* image, int64_t side) {
   return float(total) / float(side * side);
 }
 
+// `tables` is [3, 256].
+void look_up(uint8_t* image, int64_t pixels, const uint8_t* tables) {
+#if defined(__AVX512F__)
+  Vec parts[3][4];  // with narrower vectors there would be so many that scalar code wins
+  std::memcpy(parts, tables, sizeof parts);
+  change_pixels(image, pixels, [&](BitVec old) FGVC_INLINE_LAMBDA {
+    const auto entry = [&](int c) FGVC_INLINE_LAMBDA {
+      const IntVec value = IntVec(old >> 8 * c), word = value >> 2;
+      const Vec low = permute(parts[c][0], parts[c][1], word), high = permute(parts[c][2], parts[c][3], word);
+      return (BitVec((value & 128) != 0 ? high : low) >> (BitVec(value) << 3 & 24) & 255) << 8 * c;
+    };
+    return entry(0) | entry(1) | entry(2);
+  });
+#else
+  for (int64_t at = 0; at < 3 * pixels; at += 3) {
+    for (int c = 0; c < 3; ++c) image[at + c] = tables[256 * c + image[at + c]];
+  }
+#endif
+}
+
+// One channel's table, from its histogram.
+void level_table(const uint32_t* counts, int64_t pixels, bool equalize, uint8_t* table) {
+  int low = 0, high = 255;
+  while (!counts[low]) ++low;
+  while (!counts[high]) --high;
+  const int64_t step = (pixels - counts[high]) / 255;
+  for (int64_t value = 0, darker = 0; value < 256; darker += counts[value++]) {
+    float level = value;
+    if (equalize && step > 0) level = (darker + step / 2) / step;
+    if (!equalize && low < high) level = (value - low) / ((high - low) * (1.0f / 255));
+    table[value] = uint8_t(clamped(level, 0, 255));
+  }
+}
+
 // An index beyond either edge, reflected. Under three pixels the reflection could fall outside too.
 int64_t reflected(int64_t index, int64_t side) {
   return std::max<int64_t>(side - 1 - std::abs(side - 1 - std::abs(index)), 0);
@@ -77,45 +111,29 @@ void adjust_blend(Out images, In chosen, In factors, bool with_mean) {
   });
 }
 
-// `counts` is int64 [N, 3, 256].
-void adjust_count(In images, In chosen, Out counts) {
-  for_chosen(images, chosen, [&](int64_t n, const uint8_t* image, int64_t side) {
-    constexpr int kTallies = 12;  // four to a channel, so that equal neighbours do not wait for each other
-    uint32_t tallies[kTallies][256 + 16] = {};  // padded, or equal values would share their addresses' low bits
+// Equalises, or else stretches, each channel's histogram.
+void adjust_levels(Out images, In chosen, bool equalize) {
+  for_chosen(images, chosen, [&](int64_t, uint8_t* image, int64_t side) {
+    uint32_t counts[6][256] = {};  // two to a channel, so that equal neighbours do not wait for each other
     const int64_t bytes = 3 * side * side;
     int64_t at = 0;
-    for (; at + kTallies <= bytes; at += kTallies) {
-      for (int i = 0; i < kTallies; ++i) ++tallies[i][image[at + i]];
+    for (; at + 12 <= bytes; at += 12) {
+      for (int i = 0; i < 12; ++i) ++counts[i % 6][image[at + i]];
     }
-    for (; at < bytes; ++at) ++tallies[at % 3][image[at]];
-    int64_t* totals = counts.as<int64_t>() + n * 3 * 256;
-    std::fill_n(totals, 3 * 256, 0);
-    for (int i = 0; i < kTallies; ++i) {
-      for (int value = 0; value < 256; ++value) totals[i % 3 * 256 + value] += tallies[i][value];
+    for (; at < bytes; ++at) ++counts[at % 3][image[at]];
+    uint8_t tables[3 * 256];
+    for (int c = 0; c < 3; ++c) {
+      for (int value = 0; value < 256; ++value) counts[c][value] += counts[c + 3][value];
+      level_table(counts[c], side * side, equalize, tables + 256 * c);
     }
+    look_up(image, side * side, tables);
   });
 }
 
 // `tables` is uint8 [N, 3, 256].
 void adjust_look_up(Out images, In chosen, In tables) {
   for_chosen(images, chosen, [&](int64_t n, uint8_t* image, int64_t side) {
-    // A channel's table fits four of the widest vectors. Narrower ones would lose to scalar code.
-    std::conditional_t<kLanes == 16, Vec[3][4], uint8_t[3][256]> table;
-    std::memcpy(table, tables.as<uint8_t>() + n * sizeof table, sizeof table);
-#if defined(__AVX512F__)
-    change_pixels(image, side * side, [&](BitVec pixels) FGVC_INLINE_LAMBDA {
-      const auto entry = [&](int c) FGVC_INLINE_LAMBDA {
-        const IntVec value = IntVec(pixels >> 8 * c), word = value >> 2;
-        const Vec low = permute(table[c][0], table[c][1], word), high = permute(table[c][2], table[c][3], word);
-        return (BitVec(value & 128 ? high : low) >> (value << 3 & 24) & 255) << 8 * c;
-      };
-      return entry(0) | entry(1) | entry(2);
-    });
-#else
-    for (int64_t at = 0; at < 3 * side * side; at += 3) {
-      for (int c = 0; c < 3; ++c) image[at + c] = table[c][image[at + c]];
-    }
-#endif
+    look_up(image, side * side, tables.as<uint8_t>() + n * 3 * 256);
   });
 }
 
@@ -176,9 +194,11 @@ void adjust_warp(Out images, In chosen, In matrices, bool bilinear) {
   for_chosen(images, chosen, [&](int64_t n, uint8_t* image, int64_t side) {
     // A copy with a word for each pixel and a black border, onto which all points outside are clamped.
     const int pitch = int(side + 3);
-    std::vector<uint32_t> bordered(pitch * pitch);
-    uint32_t* origin = bordered.data() + pitch + 1;
-    for (int64_t y = 0; y < side; ++y) {
+    const std::unique_ptr<uint32_t[]> bordered(new uint32_t[pitch * pitch]);
+    uint32_t* origin = bordered.get() + pitch + 1;
+    for (int64_t y = -1; y < side + 2; ++y) {
+      std::fill_n(origin + y * pitch - 1, pitch, 0);
+      if (y < 0 || y >= side) continue;
       for_vectors(side, [&](int64_t x, auto count) FGVC_INLINE_LAMBDA {
         store_bits(origin + y * pitch + x, load_pixels(image + 3 * (y * side + x), count), count);
       });

@@ -2,6 +2,7 @@
 // permutation. The spare lanes are stored too, and overwritten by the next vector.
 #include "kernels/cpu/load_store.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/pixels.h"
 
 namespace fgvc::FGVC_ISA {
 namespace {
@@ -24,9 +25,18 @@ Vec by_channel(const std::vector<float>& values) {
   return lanes;
 }
 
+template <bool kMirrored>
+void copy_row(const uint8_t* from, uint8_t* to, int64_t size) {
+  if constexpr (!kMirrored) return void(std::memcpy(to, from, 3 * size));
+  for_overlapping_vectors(size, [&](int64_t x, auto count) FGVC_INLINE_LAMBDA {
+    const Vec pixels = Vec(load_pixels(from + 3 * (size - x - count), count));
+    store_pixels(to + 3 * x, BitVec(permute(pixels, (count - 1) - lane_indices())), count);
+  });
+}
+
 template <bool kMirrored, class T>
 void convert_row(const uint8_t* from, T* to, int64_t size, Vec mean, Vec scale) {
-  if constexpr (std::is_same_v<T, uint8_t> && !kMirrored) return void(std::memcpy(to, from, 3 * size));  // never scaled
+  if constexpr (std::is_same_v<T, uint8_t>) return copy_row<kMirrored>(from, to, size);  // bytes are never normalised
   const IntVec backwards = lane_indices() % 3 - lane_indices() / 3 * 3;
   const auto convert = [&](int64_t x, int pixels, auto count) FGVC_INLINE_LAMBDA {
     Vec values = load(from + 3 * (kMirrored ? size - x - pixels : x), count);

@@ -17,7 +17,7 @@ using Out = const Tensor&;
 #define FGVC_CPU_KERNELS(KERNEL)                                                                                       \
   KERNEL(adjust_blend, (Out images, In chosen, In factors, bool with_mean))                                            \
   KERNEL(adjust_blur, (Out images, In chosen, In near, In far))                                                        \
-  KERNEL(adjust_count, (In images, In chosen, Out counts))                                                             \
+  KERNEL(adjust_levels, (Out images, In chosen, bool equalize))                                                        \
   KERNEL(adjust_look_up, (Out images, In chosen, In tables))                                                           \
   KERNEL(adjust_noise, (Out images, In chosen, In starts, In sequence))                                                \
   KERNEL(adjust_sharpness, (Out images, In chosen, In factors))                                                        \

@@ -51,9 +51,13 @@ FGVC_INLINE void store_pixels(uint8_t* to, BitVec pixels, int count) {
 }
 
 FGVC_INLINE BitVec gather(const uint32_t* pixels, IntVec index) {
+#if defined(__AVX512F__)
+  return BitVec(_mm512_i32gather_epi32(__m512i(index), pixels, 4));
+#else
   BitVec picked;
   for (int i = 0; i < kLanes; ++i) picked[i] = pixels[index[i]];
   return picked;
+#endif
 }
 
 FGVC_INLINE Vec channel(BitVec pixels, int c) { return to_float(IntVec(pixels >> 8 * c & 255)); }

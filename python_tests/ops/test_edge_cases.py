@@ -205,6 +205,14 @@ def test_squares_are_flipped_slices_of_their_pictures(kernel_device):
     assert torch.equal(actual.cpu().movedim(1, 3), (expected - torch.tensor([1.0, 2, 3])) / torch.tensor([2, 4, 8]))
 
 
+@pytest.mark.parametrize("size", [1, 3, 4, 8, 15, 16, 17])
+def test_squares_of_bytes_are_copied_and_mirrored_exactly(size, kernel_device):
+    picture = torch.randint(256, (size, size, 3), dtype=torch.uint8, device=kernel_device)
+    windows = torch.tensor([[0, size, 0, 0], [0, size, 1, 0]], device=kernel_device)
+    actual = ops.crop_normalize(picture.flatten(0, 1), windows, size, dtype=torch.uint8)
+    assert torch.equal(actual.movedim(1, 3), torch.stack([picture, picture.flip(1)]))
+
+
 @pytest.mark.parametrize("count", [16, 0])
 def test_squares_outside_the_pixels_are_zero(count, kernel_device):
     places = [(-1, 4), (1, 4), (0, 5), (12, -4), (2**63 - 1, 4), (0, 2**63 // 3 + 1)]
