@@ -1,4 +1,4 @@
-"""Fused operators. Each has a plain-PyTorch reference, a C++ kernel for the CPU and a kernel for NVIDIA GPUs."""
+"""Fused operators. Each has a plain-PyTorch reference and a C++ kernel for the CPU, and most one for NVIDIA GPUs."""
 
 from fgvc_fast.ops._backend import build_info, describe_backends, use_backend
 from fgvc_fast.ops.anchor_nms import anchor_nms

@@ -76,7 +76,7 @@ def conv2d(
     """`torch.nn.functional.conv2d`, which also serves as the reference and runs whatever our kernel does not.
 
     Our kernel takes channels-last maps on an x86 CPU, without groups, and with channel counts that are multiples of
-    32. It computes 3×3 filters of stride and padding 1 by Winograd's method, which about doubles their rounding error.
+    32. It computes 3×3 filters of stride and padding 1 by Winograd's method, whose rounding error is a little larger.
     """
     if _is_ours_to_route(x, weight):
         usual_bias = bias is None or (bias.is_cpu and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
