@@ -15,6 +15,7 @@ from benchmarks.ops import machine
 from benchmarks.ops.report import Record, describe_machine, write_results
 from fgvc_fast import ops
 from fgvc_fast.allocator import keep_freed_memory
+from fgvc_fast.ops.conv2d import has_kernel
 
 FORMAT_VERSION = 1
 WINOGRAD_SHARE = 16 / 36
@@ -57,6 +58,15 @@ def layers() -> list[Layer]:
     return found + [Layer(*shape) for shape in [*unseen, (8, 192, 384, 28, 1, 2), (6, 96, 224, 45, 5, 2)]]
 
 
+def _as_product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1)).permute(0, 3, 1, 2)
+
+
+def speed_up(record: Record) -> float:
+    medians = {side: quartiles[1] for side, quartiles in record["seconds"].items()}
+    return min(median for side, median in medians.items() if side != "ours") / medians["ours"]
+
+
 def measure(layer: Layer, precision: Precision) -> Record:
     """Both sides get float32 weights and, in bfloat16, autocast, as in training."""
     dtype = getattr(torch, precision)
@@ -81,14 +91,15 @@ def measure(layer: Layer, precision: Precision) -> Record:
         return call
 
     calls = {"ours": side_of(ops.conv2d), "torch": side_of(F.conv2d)}
+    if layer.kind == "1×1":
+        calls["product"] = side_of(_as_product)
     for ours, theirs in zip(calls["ours"](), calls["torch"](), strict=True):
         if not (ours.float() - theirs).norm() < TOLERANCES[precision] * theirs.float().norm():
             raise AssertionError(f"our result for {layer} differs from torch's")
     operations = 6 * tensors[2].numel() * weight[0].numel() * (WINOGRAD_SHARE if layer.kind == "3×3" else 1)
-    floor = max(
-        operations / machine.matrix_rate("cpu", dtype),
-        3 * sum(each.nbytes for each in tensors) / machine.copy_rate("cpu"),
-    )
+    read = x.nbytes * min(layer.taps / layer.stride, 1) ** 2  # twice; its gradient is written whole
+    moved = 2 * read + x.nbytes + 3 * (weight.nbytes + tensors[2].nbytes)
+    floor = max(operations / machine.matrix_rate("cpu", dtype), moved / machine.copy_rate("cpu"))
     seconds = machine.time_interleaved(calls, "cpu", budget=0.3)
     return {"layer": layer._asdict(), "kind": layer.kind, "dtype": precision, "seconds": seconds, "floor": floor}
 
@@ -100,7 +111,7 @@ def table(records: list[Record]) -> str:
     ]
     for dtype, kind in sorted({(record["dtype"], record["kind"]) for record in records}):
         group = [record for record in records if (record["dtype"], record["kind"]) == (dtype, kind)]
-        ratios = [record["seconds"]["torch"][1] / record["seconds"]["ours"][1] for record in group]
+        ratios = [speed_up(record) for record in group]
         share = geometric_mean(record["floor"] / record["seconds"]["ours"][1] for record in group)
         cells = [f"{each:.2f}×" for each in (geometric_mean(ratios), min(ratios), max(ratios))]
         lines.append(f"| {dtype} | {kind} | {len(group)} | {' | '.join(cells)} | {share:.0%} |")
@@ -114,6 +125,8 @@ def main(dtypes: tuple[Precision, ...] = ("bfloat16", "float32"), output: Path |
         dtypes: Of the maps.
         output: A JSON file for the figures.
     """
+    if missing := [name for name in dtypes if not has_kernel(getattr(torch, name))]:
+        raise SystemExit(f"error: our kernel does not run in {missing[0]} on this processor; leave it out of --dtypes")
     keep_freed_memory()
     torch.manual_seed(0)
     header = {"format_version": FORMAT_VERSION, "seed": 0, **machine.describe("cpu", dtypes)}

@@ -27,6 +27,7 @@ from fgvc_fast.engine.runtime import Runtime
 from fgvc_fast.engine.scoring import STANDARD, Score, judge, procedures_of
 from fgvc_fast.engine.selection import Selection, best_epoch, data_digest, reported_split, with_watched_split
 from fgvc_fast.models import Model, create_model, save
+from fgvc_fast.models.modes import evaluating
 from fgvc_fast.models.saved import MODEL_FILE, load_distinct_state
 from fgvc_fast.validation import InputError
 
@@ -190,12 +191,10 @@ class Run:
             logger.warning(f"note: {note}")
 
     def _score(self, split: str, every_procedure: bool = True) -> dict[str, Score]:
-        modes = {layer: layer.training for layer in self.objective.modules()}  # frozen layers differ from the rest
-        self.ranks.share_buffers(self.objective.eval())
+        self.ranks.share_buffers(self.objective)
         procedures = procedures_of(self.model) if every_procedure else {STANDARD: self.model}
-        verdicts = judge(procedures, self.held_out[split], self.pass_size, self.runtime, self.ranks)
-        for layer, training in modes.items():
-            layer.training = training
+        with evaluating(self.objective):
+            verdicts = judge(procedures, self.held_out[split], self.pass_size, self.runtime, self.ranks)
         return {name: found.score() for name, found in verdicts.items()}
 
     def _write(self, result: Result, log: MetricsLog | None) -> None:

@@ -14,8 +14,9 @@ from tqdm import tqdm
 
 from fgvc_fast.devices import memory_advice
 from fgvc_fast.explanation.drawing import Box, draw
-from fgvc_fast.inference.batches import Images, evaluating, finite, list_sources, read_source
+from fgvc_fast.inference.batches import Images, finite, list_sources, read_source
 from fgvc_fast.models import Model
+from fgvc_fast.models.modes import evaluating
 from fgvc_fast.validation import InputError, check_name
 
 logger = logging.getLogger("fgvc_fast")

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
 from itertools import islice
 from operator import length_hint
 from pathlib import Path
@@ -11,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from fgvc_fast.data import Preprocessing, find_images, read_image, upright_rgb
 from fgvc_fast.data.read_ahead import read_ahead
 from fgvc_fast.devices import memory_advice
 from fgvc_fast.models import Model
+from fgvc_fast.models.modes import evaluating
 from fgvc_fast.validation import InputError, check_range
 
 logger = logging.getLogger("fgvc_fast")
@@ -31,18 +31,6 @@ class Outcome(NamedTuple):
 
     path: Path | None
     value: Tensor | InputError
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for the block. Afterwards each layer has the mode that it had, so frozen ones stay frozen."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _expand(sources: Iterable[Source]) -> Iterator[Path | Image.Image]:

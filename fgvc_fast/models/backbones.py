@@ -11,8 +11,8 @@ from timm.models import PretrainedCfg
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
-from fgvc_fast.nn import Conv2d
-from fgvc_fast.nn.blocks import fuse_blocks, stem
+from fgvc_fast.nn.blocks import fuse_blocks, runs_fused, stem
+from fgvc_fast.nn.conv_norm import run_layer
 from fgvc_fast.ops import use_backend
 from fgvc_fast.validation import InputError, check_name
 
@@ -58,9 +58,6 @@ class BackboneSpec:
         except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
             given = ", ".join(f"{name}={value}" for name, value in arguments.items() if value is not None)
             raise self.unsuitable(f"timm cannot build it with {given} ({error!r})") from error
-        for layer in network.modules():
-            if type(layer) is nn.Conv2d:
-                layer.__class__ = Conv2d
         return fuse_blocks(network, FUSED_DEVICES)
 
     def probe(self, network: nn.Module, image_size: int | None = None) -> Any:
@@ -103,7 +100,8 @@ class ConvBackbone(nn.Module):
         super().__init__()
         if pretrained_config(spec.name).fixed_input_size:
             raise spec.unsuitable("it needs a convolutional network that takes any image size")
-        skip += spec.name.startswith("vgg")  # timm counts VGG's last pooling layer as a stage
+        self.is_vgg = spec.name.startswith("vgg")
+        skip += self.is_vgg  # timm counts VGG's last pooling layer as a stage
         self.spec = spec
         self.net = spec.create(features_only=True, out_indices=tuple(range(-count - skip, -skip)), **arguments)
         self.is_resnet = [name for name, _ in self.net.named_children()][:5] == [*STEM, "layer1"] and any(
@@ -117,12 +115,22 @@ class ConvBackbone(nn.Module):
         self.grid: int = maps[-1].shape[-1]
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        if self.is_vgg and runs_fused(self.net, images):
+            return self._layer_by_layer(images)
         stages = [stage for name, stage in self.net.items() if name not in STEM] if self.is_resnet else []
         if len(stages) < len(self.channels):
             return self.net(images)
         maps = [stem(self.net, images)]
         for stage in stages:
             maps = [*maps, stage(maps[-1])][-len(self.channels) :]
+        return maps
+
+    def _layer_by_layer(self, x: Tensor) -> list[Tensor]:
+        maps = []
+        for name, layer in self.net.items():
+            x = run_layer(layer, x)
+            if name in self.net.return_layers:
+                maps.append(x)
         return maps
 
     def twin(self) -> Self:

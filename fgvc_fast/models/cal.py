@@ -13,7 +13,7 @@ from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
 from fgvc_fast.models.evidence import Evidence, enlarge
 from fgvc_fast.models.registry import register
-from fgvc_fast.nn import BilinearPool, Conv2d
+from fgvc_fast.nn import BilinearPool
 from fgvc_fast.validation import check_range
 
 FEATURE_SCALE = 100.0
@@ -72,11 +72,11 @@ class CAL(Model[CALOptions]):
         self.backbone = ConvBackbone(spec.backbone, output_stride=16 if options.last_stride == 1 else None)
         if options.last_stride == 1:
             for conv in self.backbone.modules():  # timm makes up for the stride by dilating; CAL does not
-                if type(conv) is Conv2d and conv.dilation == conv.padding == (2, 2):
+                if type(conv) is nn.Conv2d and conv.dilation == conv.padding == (2, 2):
                     conv.dilation = conv.padding = (1, 1)
         (channels,) = self.backbone.channels
         maps = options.attention_maps
-        self.attention = nn.Sequential(Conv2d(channels, maps, 1, bias=False), nn.BatchNorm2d(maps, 1e-3), nn.ReLU())
+        self.attention = nn.Sequential(nn.Conv2d(channels, maps, 1, bias=False), nn.BatchNorm2d(maps, 1e-3), nn.ReLU())
         self.pool = BilinearPool(eps=1e-6)
         self.classifier = nn.Linear(maps * channels, spec.num_classes, bias=False)
 

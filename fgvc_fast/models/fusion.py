@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,9 @@ from torch import Tensor, nn
 
 from fgvc_fast import ops
 from fgvc_fast.models.backbones import FUSED_DEVICES
-from fgvc_fast.nn import Conv2d
 from fgvc_fast.nn.attention import Pool
 from fgvc_fast.nn.blocks import runs_fused
-from fgvc_fast.nn.conv_norm import conv_norm
+from fgvc_fast.nn.conv_norm import conv_norm, run_layer
 
 
 def global_pool(x: Tensor, pool: Pool) -> Tensor:
@@ -40,22 +40,23 @@ def window_means(x: Tensor, size: Sequence[int]) -> Tensor:
 class StageFusion(nn.Module):
     """Narrows the deeper map, enlarges it to the shallower one, adds them and smooths the sum."""
 
-    fused_devices = FUSED_DEVICES
+    fused_devices = FUSED_DEVICES  # until `fuse_blocks` sets them
 
     def __init__(self, shallow_channels: int, deep_channels: int) -> None:
         super().__init__()
-        self.narrow = Conv2d(deep_channels, shallow_channels, 1, bias=False)
-        self.smooth = Conv2d(shallow_channels, shallow_channels, 3, padding=1, bias=False)
+        self.narrow = nn.Conv2d(deep_channels, shallow_channels, 1, bias=False)
+        self.smooth = nn.Conv2d(shallow_channels, shallow_channels, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(shallow_channels)
 
     def forward(self, shallow: Tensor, deep: Tensor, *, pool: Pool | None = None, with_inputs: bool = False) -> Tensor:
         """The fused map, in the shallower one's shape, or pooled. `with_inputs` adds the two maps to it again."""
-        size = shallow.shape[2:]
+        size, fast = shallow.shape[2:], runs_fused(self, shallow)
+        narrow = partial(run_layer, self.narrow) if fast else self.narrow
         if pool == "avg" and not (self.norm.training or with_inputs):
             # With fixed statistics every step is linear, so the mean can come first and the convolutions see 3×3 maps.
-            total = window_means(shallow, size) + self.narrow(window_means(deep, size))
-            return self.norm(ops.conv2d(total, self.smooth.weight)).flatten(1)
-        total = shallow + F.interpolate(self.narrow(deep), size, mode="nearest")
-        fused = conv_norm(self.smooth, self.norm, total) if runs_fused(self, total) else self.norm(self.smooth(total))
+            total = window_means(shallow, size) + narrow(window_means(deep, size))
+            return self.norm((ops.conv2d if fast else F.conv2d)(total, self.smooth.weight)).flatten(1)
+        total = shallow + F.interpolate(narrow(deep), size, mode="nearest")
+        fused = conv_norm(self.smooth, self.norm, total) if fast else self.norm(self.smooth(total))
         fused = fused + total if with_inputs else fused
         return fused if pool is None else global_pool(fused, pool)

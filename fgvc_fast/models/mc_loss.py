@@ -9,7 +9,7 @@ from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
 from fgvc_fast.models.fusion import global_pool
 from fgvc_fast.models.registry import register
-from fgvc_fast.nn import Conv2d, MutualChannelLoss, VectorBatchNorm
+from fgvc_fast.nn import MutualChannelLoss, VectorBatchNorm
 from fgvc_fast.nn.attention import Pool
 from fgvc_fast.validation import InputError, check_range
 
@@ -42,7 +42,7 @@ class MCOptions(Options):
 
 def projection(in_channels: int, out_channels: int) -> nn.Sequential:
     """A 1x1 convolution, BatchNorm and ReLU."""
-    return nn.Sequential(Conv2d(in_channels, out_channels, 1, bias=False), nn.BatchNorm2d(out_channels), nn.ReLU())
+    return nn.Sequential(nn.Conv2d(in_channels, out_channels, 1, bias=False), nn.BatchNorm2d(out_channels), nn.ReLU())
 
 
 class _MaxPool(nn.Module):

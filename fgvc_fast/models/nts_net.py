@@ -13,7 +13,7 @@ from fgvc_fast.models.backbones import ConvBackbone
 from fgvc_fast.models.base import Model, Objective, Options, Spec, Step
 from fgvc_fast.models.evidence import Evidence
 from fgvc_fast.models.registry import register
-from fgvc_fast.nn import ECA, AnchorGrid, Conv2d, RankingLoss
+from fgvc_fast.nn import ECA, AnchorGrid, RankingLoss
 from fgvc_fast.validation import check_range
 
 PROPOSAL_WIDTH = 128
@@ -71,7 +71,7 @@ class ProposalNet(nn.Module):
         self.anchors = AnchorGrid(stride)
         self.levels = nn.ModuleList(
             nn.Sequential(
-                Conv2d(width, PROPOSAL_WIDTH, 3, step, padding=1, bias=not norm),
+                nn.Conv2d(width, PROPOSAL_WIDTH, 3, step, padding=1, bias=not norm),
                 nn.BatchNorm2d(PROPOSAL_WIDTH) if norm else nn.Identity(),
             )
             for width, step in ((channels, 1), (PROPOSAL_WIDTH, 2), (PROPOSAL_WIDTH, 2))

@@ -1,6 +1,6 @@
 """timm's residual blocks on fused kernels. Only their `forward` changes, never a weight or a name."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
@@ -20,17 +20,24 @@ def runs_fused(module: nn.Module, x: Tensor) -> bool:
     return x.device.type in getattr(module, "fused_devices", ()) and not takes_reference("fused_batch_norm", x)
 
 
-def _pool(layer: Any, x: Tensor) -> Tensor:
+def _in_turn(conv: Any, norm: Any, x: Tensor, *, attention: Any = None, act: Any = None) -> Tensor:
+    """What `conv_norm` computes, by calling each layer."""
+    for layer in (conv, norm, attention, act):
+        x = x if layer is None else layer(x)
+    return x
+
+
+def _is_usual_pool(layer: Any) -> bool:
     settings = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
-    usual = is_plain(layer, nn.MaxPool2d) and [getattr(layer, name) for name in settings] == [3, 2, 1, 1, False, False]
-    return max_pool(x) if usual else layer(x)
+    return is_plain(layer, nn.MaxPool2d) and [getattr(layer, name) for name in settings] == [3, 2, 1, 1, False, False]
 
 
 def stem(net: Any, images: Tensor) -> Tensor:
     """The layers of a timm ResNet before its first stage."""
-    if runs_fused(net, images):
-        return _pool(net.maxpool, conv_norm(net.conv1, net.bn1, images, act=net.act1))
-    return net.maxpool(net.act1(net.bn1(net.conv1(images))))
+    if not (runs_fused(net, images) and is_plain(net.bn1, nn.BatchNorm2d)):  # other norms keep their second derivative
+        return net.maxpool(_in_turn(net.conv1, net.bn1, images, act=net.act1))
+    x = conv_norm(net.conv1, net.bn1, images, act=net.act1)
+    return max_pool(x) if _is_usual_pool(net.maxpool) else net.maxpool(x)
 
 
 def _drops_nothing(block: BasicBlock | Bottleneck) -> bool:
@@ -48,26 +55,19 @@ def _shortcut(downsample: Any, x: Tensor) -> Tensor:
     return conv_norm(conv, norm, x)
 
 
-def _last_layers(block: Any, x: Tensor) -> tuple[nn.Module, nn.Module, Tensor]:
+def _last_layers(block: Any, x: Tensor, run: Callable[..., Tensor] = conv_norm) -> tuple[nn.Module, nn.Module, Tensor]:
     """The branch's last convolution and norm, and their input."""
-    x = conv_norm(block.conv1, block.bn1, x, act=block.act1)
+    x = run(block.conv1, block.bn1, x, act=block.act1)
     if not hasattr(block, "conv3"):
         return block.conv2, block.bn2, block.aa(x)
-    return block.conv3, block.bn3, block.aa(conv_norm(block.conv2, block.bn2, x, act=block.act2))
+    return block.conv3, block.bn3, block.aa(run(block.conv2, block.bn2, x, act=block.act2))
 
 
 def branch_and_shortcut(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """The two terms that a timm block adds before its last ReLU."""
     if runs_fused(block, x):
         return conv_norm(*_last_layers(block, x), attention=block.se), _shortcut(block.downsample, x)
-    if isinstance(block, Bottleneck):
-        layers = [block.conv1, block.bn1, block.act1, block.conv2, block.bn2, block.act2, block.aa]
-        layers += [block.conv3, block.bn3, block.se]
-    else:
-        layers = [block.conv1, block.bn1, block.act1, block.aa, block.conv2, block.bn2, block.se]
-    branch = x
-    for layer in layers:
-        branch = branch if layer is None else layer(branch)
+    branch = _in_turn(*_last_layers(block, x, _in_turn), attention=block.se)
     return branch, x if block.downsample is None else block.downsample(x)
 
 
@@ -101,10 +101,10 @@ _FUSED: dict[type, type] = {BasicBlock: FusedBasicBlock, Bottleneck: FusedBottle
 
 
 def fuse_blocks(model: Network, devices: Collection[str] = ("cpu", "cuda")) -> Network:
-    """Make every timm ResNet or ResNeXt block in `model` use `fused_batch_norm`, in place, and return the model.
+    """Put every timm ResNet or ResNeXt block in `model` on our ops, in place, and return the model.
 
-    Its weights, state-dict keys and results stay as they were. Layers that the op does not cover, such as other norms
-    or those with hooks, run as before.
+    These are `fused_batch_norm` and, on a CPU, `conv2d` and the stem's pooling. Weights, state-dict keys and results
+    stay as they were. Layers that the ops do not cover, such as other norms or those with hooks, run as before.
 
     Args:
         model: Any module.
@@ -112,6 +112,7 @@ def fuse_blocks(model: Network, devices: Collection[str] = ("cpu", "cuda")) -> N
     """
     for module in model.modules():
         module.__class__ = _FUSED.get(type(module), type(module))
-        if type(module) in _FUSED.values() or hasattr(module, "feature_info"):  # timm's feature networks hold the stem
+        # timm's feature networks hold the stem, and some of our own layers choose their route in the same way.
+        if type(module) in _FUSED.values() or hasattr(module, "feature_info") or hasattr(module, "fused_devices"):
             vars(module)["fused_devices"] = tuple(devices)
     return model

@@ -1,5 +1,6 @@
 """torch's convolution layer on our kernel."""
 
+import torch
 from torch import Tensor, nn
 
 from fgvc_fast import ops
@@ -8,8 +9,11 @@ from fgvc_fast import ops
 class Conv2d(nn.Conv2d):
     """`torch.nn.Conv2d` through `ops.conv2d`, with the same arguments and weights."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return convolve(self, x)
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return convolve(self, input)
+        # TorchScript skips only a whole branch
+        return self._conv_forward(input, self.weight, self.bias)
 
 
 def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:

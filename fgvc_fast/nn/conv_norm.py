@@ -43,8 +43,9 @@ def _is_plain_conv(conv: nn.Module) -> bool:
     return is_plain(conv, nn.Conv2d) or is_plain(conv, Conv2d)
 
 
-def _convolve(conv: Any, x: Tensor) -> Tensor:
-    return convolve(conv, x) if _is_plain_conv(conv) else conv(x)
+def run_layer(layer: Any, x: Tensor) -> Tensor:
+    """layer(x), through `ops.conv2d` if it is a plain convolution. Its class stays torch's, which other tools match."""
+    return convolve(layer, x) if _is_plain_conv(layer) else layer(x)
 
 
 def _needs_gradient(layers: tuple[nn.Module, ...], *inputs: Tensor | None) -> bool:
@@ -67,15 +68,15 @@ def conv_norm(
     inferring = not (norm.training or torch.compiler.is_compiling() or _needs_gradient((conv, norm), x, residual))
 
     if not usual or (attention is not None and gate is None):
-        x, relu = norm(_convolve(conv, x)), False
+        x, relu = norm(run_layer(conv, x)), False
         x = x if attention is None else attention(x)
         x = x if residual is None else x + residual
     elif inferring and gate is None and _is_plain_conv(conv) and can_fold(conv, x):
         scale = norm.weight.float() * torch.rsqrt(norm.running_var.float() + norm.eps)
-        x = folded(conv, x, scale, norm.bias - scale * norm.running_mean, residual, relu)
+        x = folded(conv, x, scale, (norm.bias - scale * norm.running_mean).float(), residual, relu)
     else:
         x = ops.fused_batch_norm(
-            _convolve(conv, x),
+            run_layer(conv, x),
             norm.weight,
             norm.bias,
             residual,

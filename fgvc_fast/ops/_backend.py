@@ -75,13 +75,17 @@ def _obstacle(op: str, device_type: str, index: int | None = None) -> str:
     return "requested" if _requested == "reference" else f"no such kernel for {device_type} tensors"
 
 
+def is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def takes_reference(op: str, first: Tensor, *others: Tensor) -> bool:
     """Whether this call runs the reference. float64, empty inputs and function transforms always do."""
     if obstacle := _obstacle(op, "cpu") if first.is_cpu else _obstacle(op, first.device.type, first.device.index):
         if _requested in ("cpu", "gpu"):
             raise RuntimeError(f"the {_requested!r} back end cannot run {op}: {obstacle}")
         return True
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if is_transformed():
         return True  # a custom op would silently drop the tangents
     for tensor in (first, *others):  # noqa: SIM110 (a generator costs more than a small kernel)
         if tensor.dtype is torch.float64 or tensor.numel() == 0:

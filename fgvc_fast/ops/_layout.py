@@ -38,6 +38,10 @@ def empty_maps(like: Tensor, channels: int, channels_last: bool, dtype: torch.dt
     )
 
 
+def empty_channels_last(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
 def empty_stack(like: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
     """With its axes stored in `order`. Not a permuted view, which autograd would forbid changing in place."""
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)

@@ -1,5 +1,5 @@
-// What the convolution kernels share. Maps are channels-last, their channel counts are multiples of 32, and `T` is
-// float or, where the processor multiplies pairs, BFloat16.
+// What the convolution kernels share: windows over channels-last maps, and the products' inner loop. In the products,
+// channel counts are multiples of 32, and `T` is float or, where the processor multiplies pairs, BFloat16.
 #pragma once
 
 #include <array>

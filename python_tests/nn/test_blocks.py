@@ -4,8 +4,11 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
+from fgvc_fast import create_model
 from fgvc_fast.nn import ECA, fuse_blocks
+from fgvc_fast.ops.conv2d import has_kernel
 
 SMALL = {"layers": (1, 2, 1, 1), "zero_init_last": False, "num_classes": 5}
 NETWORKS = {
@@ -125,3 +128,35 @@ def test_compiled_blocks_stay_fused():
         torch.randn(2, 64, 4, 4)
     )
     assert "fused_batch_norm_scale" in graphs[0]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_torchs_counter_sees_every_convolution(training):
+    totals = []
+    for model in pair("basic"):
+        with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(training):
+            train_pass(model, images()) if training else model.eval()(images())
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] > 0
+
+
+def test_another_norm_keeps_its_second_derivative():
+    def penalty_slope(model):
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model.conv1.weight)[0]
+
+    x = images()[:2].requires_grad_()
+    plain, fused = pair("another norm")
+    assert error(penalty_slope(fused), penalty_slope(plain)) < 1e-2
+
+
+@pytest.mark.parametrize(("name", "backbone"), [("cross_x", "resnet18"), ("bcnn", "vgg11")])
+@pytest.mark.skipif(not has_kernel(torch.float32), reason="the convolution kernel does not run on this processor")
+def test_our_models_keep_torchs_convolution_class_and_can_be_unfused(name, backbone):
+    model = create_model(name, 3, backbone=backbone, pretrained=False, image_size=48)
+    assert {type(layer) for layer in model.modules() if isinstance(layer, nn.Conv2d)} == {nn.Conv2d}
+    x, results = images(), []
+    assert "fgvc_fast::conv2d_forward" in ops_in(lambda: results.append(model(x)))
+    called = ops_in(lambda: results.append(fuse_blocks(model, ())(x)))
+    assert not [op for op in called if op.startswith(("fgvc_fast::conv2d", "fgvc_fast::fused", "fgvc_fast::max"))]
+    assert error(*results) < 1e-3

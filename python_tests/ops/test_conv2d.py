@@ -1,18 +1,21 @@
 import copy
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 from fgvc_fast import _C, nn, ops
-from fgvc_fast.ops import _backend
+from fgvc_fast.ops import _backend, _registration
 from fgvc_fast.ops.conv2d import KERNEL_DTYPES, folded, linear
 from fgvc_fast.testing.comparison import assert_matches_reference, run
 
-from .test_contract import RecordCalls, scattered
+from .test_contract import scattered
 
 BUILDS = [(name, dtype) for name in _C.instruction_sets() for dtype in KERNEL_DTYPES.get(name, (torch.float32,))]
 # (batch, inputs, height, width), outputs, filter, stride, padding, dilation
@@ -60,9 +63,10 @@ def case(layer, dtype=torch.float32):
 
 
 def kernels_in(call):
-    with RecordCalls() as recorded:
+    """Each launch's op and arguments."""
+    with mock.patch.object(_registration, "launch", wraps=_registration.launch) as launch:
         call()
-    return [(op, arguments) for op, arguments in recorded.calls if op.namespace == "fgvc_fast"]
+    return [(getattr(torch.ops.fgvc_fast, c.args[1]).default, c.args[3][:-1]) for c in launch.call_args_list]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -136,7 +140,7 @@ def test_autocast_casts_the_maps_and_keeps_the_weights_gradient_in_float32():
     [{"groups": 8}, {"padding": "same"}, {"stride": (1, 2)}, {"padding": 1, "padding_mode": "reflect"}, {"padding": 1}],
     ids=str,
 )
-@pytest.mark.parametrize("shape", [(2, 32, 5, 6), (0, 32, 5, 6), (32, 5, 6)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 32, 5, 6), (2, 32, 3, 3), (0, 32, 5, 6), (32, 5, 6)], ids=str)
 def test_the_layer_is_torchs_for_any_arguments(options, shape):
     ours, theirs = nn.Conv2d(32, 64, 3, **options), torch.nn.Conv2d(32, 64, 3, **options)
     theirs.load_state_dict(ours.state_dict())
@@ -152,6 +156,7 @@ def test_the_layer_is_torchs_for_any_arguments(options, shape):
         {"weight": maps(32, 32, 7, 7)},
         {"weight": maps(32, 32, 3, 3, dtype=torch.bfloat16)},
         {"bias": torch.zeros(16)},
+        {"weight": maps(32, 4, 3, 3), "groups": 0},
         {"stride": 0},
         {"padding": -1},
     ],
@@ -173,6 +178,27 @@ def test_a_second_derivative_is_right():
         return slope.square().sum()
 
     assert_matches_reference(penalty, tensors)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # forward mode loads scripted rules
+def test_batched_gradients_and_their_tangents_are_right():
+    call, (x, weight, _) = case(LAYERS["strided"])
+    out = call(x.requires_grad_(), weight)
+    grads = torch.randn(2, *out.shape)
+    slope = partial(torch.autograd.grad, out, x, retain_graph=True)
+    expected = torch.stack([slope(grad)[0] for grad in grads])
+    with forward_ad.dual_level():
+        dual = torch.stack(forward_ad.unpack_dual(slope(forward_ad.make_dual(*grads))[0]))
+    for actual in (slope(grads, is_grads_batched=True)[0], torch.vmap(slope)(grads)[0], dual):
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_layer_takes_what_torchs_does():
+    layer, x = nn.Conv2d(32, 32, 3, padding=2), maps(2, 32, 4, 4)
+    assert layer(input=torch.randn(2, 32, 1, 1)).is_contiguous()
+    torch.testing.assert_close(ops.conv2d(x, layer.weight, layer.bias, np.int64(1), 2), layer(x))
+    torch.testing.assert_close(torch.jit.script(layer)(x), layer(x))
 
 
 def test_linear_runs_as_a_convolution(dtype):

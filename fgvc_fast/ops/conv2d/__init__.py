@@ -25,13 +25,20 @@ def has_kernel(dtype: torch.dtype) -> bool:
 
 
 def _is_usual(x: Any, weight: Tensor) -> bool:
-    """Whether both are ordinary CPU tensors. A quantised or sharded weight knows only torch's own ops."""
-    return not _backend.is_exported(x) and type(weight) in PLAIN_TYPES and x.is_cpu and weight.is_cpu
+    """Whether these are ordinary CPU tensors. Quantised weights and dispatch modes know only torch's ops."""
+    if _backend.is_exported(x) or not (x.is_cpu and weight.is_cpu and type(weight) in PLAIN_TYPES):
+        return False
+    return torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack()
 
 
 def _is_ours_to_route(x: Any, weight: Tensor) -> bool:
     """Malformed calls are not, so that torch explains what is wrong with them."""
     return _is_usual(x, weight) and x.ndim == weight.ndim == 4 and not _backend.takes_reference("conv2d", x, weight)
+
+
+def _is_only_channels_last(x: Tensor) -> bool:
+    """Contiguous maps of one pixel are channels-last too, but torch gives them a contiguous result."""
+    return is_channels_last(x) and x.stride(3) != 1
 
 
 def _dtype_of(tensor: Tensor) -> torch.dtype:
@@ -41,19 +48,20 @@ def _dtype_of(tensor: Tensor) -> torch.dtype:
 
 def _both(value: Pair | str) -> int:
     """The value that both axes share, or else −1."""
-    if isinstance(value, int):
-        return value
-    return value[0] if len(value) == 2 and isinstance(value[0], int) and value[0] == value[1] else -1
+    first, second = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+    return first if isinstance(first, int) and first == second else -1
 
 
-def _movement(x: Tensor, weight: Tensor, groups: int, *pairs: Pair | str) -> tuple[int, int, int] | None:
+def _movement(
+    x: Tensor, weight: Tensor, strides: Pair = 1, paddings: Pair | str = 0, dilations: Pair = 1, groups: int = 1
+) -> tuple[int, int, int] | None:
     """The stride, padding and dilation as our kernel takes them, if it suits the call."""
-    stride, padding, dilation = map(_both, pairs)
+    stride, padding, dilation = _both(strides), _both(paddings), _both(dilations)
     outputs, inputs = weight.shape[:2]
     if groups != 1 or inputs != x.shape[1] or inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return None
     dtype = _dtype_of(x)
-    if not has_kernel(dtype) or _dtype_of(weight) != dtype or not is_channels_last(x):
+    if not has_kernel(dtype) or _dtype_of(weight) != dtype or not _is_only_channels_last(x):
         return None
     if min(stride, padding + 1, dilation) < 1 or min(kernels.result_shape(x, weight, stride, padding, dilation)) < 1:
         return None
@@ -65,7 +73,7 @@ def _cast(maps: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def conv2d(
-    x: Tensor,
+    input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Pair = 1,
@@ -76,22 +84,23 @@ def conv2d(
     """`torch.nn.functional.conv2d`, which also serves as the reference and runs whatever our kernel does not.
 
     Our kernel takes channels-last maps on an x86 CPU, without groups, and with channel counts that are multiples of
-    32. It computes 3×3 filters of stride and padding 1 by Winograd's method, whose rounding error is a little larger.
+    32. It computes 3×3 filters of stride and padding 1 by Winograd's method, which has two to three times the rounding
+    error, and can turn infinity into NaN. Narrow groups are merged, so NaN and infinity reach neighbouring ones.
     """
-    if _is_ours_to_route(x, weight):
+    if _is_ours_to_route(input, weight) and _is_only_channels_last(input):
         usual_bias = bias is None or (bias.is_cpu and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
-        if usual_bias and (movement := _movement(x, weight, groups, stride, padding, dilation)):
-            bias = None if bias is None else bias.contiguous()
-            return kernels.conv2d_forward(_cast(x, _dtype_of(x)), dense(weight, channels_last=True), bias, *movement)
+        if usual_bias and (movement := _movement(input, weight, stride, padding, dilation, groups)):
+            x, bias = _cast(input, _dtype_of(input)), None if bias is None else bias.contiguous()
+            return kernels.conv2d_forward(x, dense(weight, channels_last=True), bias, *movement)
         weight, groups = onednn.widened(weight, groups)
-    return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
 def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear` for tokens [B, T, C], as a 1×1 convolution where our kernel would run it."""
     if _is_usual(tokens, weight):
         x, filters = tokens.unsqueeze(1).permute(0, 3, 1, 2), weight[:, :, None, None]
-        if _is_ours_to_route(x, filters) and _movement(x, filters, 1, 1, 0, 1):
+        if _is_ours_to_route(x, filters) and _movement(x, filters):
             return conv2d(x, filters, bias).permute(0, 2, 3, 1).squeeze(1)
     return F.linear(tokens, weight, bias)
 
@@ -109,9 +118,9 @@ def folded(
 ) -> Tensor:
     """ReLU(conv(x)·scale + shift + residual) in one pass, for float32 [C] `scale` and `shift`. It has no gradient."""
     x = _cast(x, _dtype_of(x))
-    shift = shift if conv.bias is None else shift + scale * conv.bias
+    shift = shift if conv.bias is None else shift + scale * conv.bias.float()
     residual = None if residual is None else _cast(residual, x.dtype)
-    movement = _movement(x, conv.weight, conv.groups, conv.stride, conv.padding, conv.dilation)
+    movement = _movement(x, conv.weight, conv.stride, conv.padding, conv.dilation, conv.groups)
     if movement is None:
         out = onednn.folded(conv, x, scale, shift, residual)
         return out.relu_() if relu else out

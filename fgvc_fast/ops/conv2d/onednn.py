@@ -17,7 +17,7 @@ def widened(weight: Tensor, groups: int) -> tuple[Tensor, int]:
     """The weight and group count of the same convolution, with narrow groups merged into block-diagonal ones."""
     width = weight.shape[1]
     merged = MIN_GROUP_WIDTH // width
-    if width == 1 or merged < 2 or groups % merged or weight.shape[0] % groups:
+    if groups < 2 or width == 1 or merged < 2 or groups % merged or weight.shape[0] % groups:
         return weight, groups
     blocks = weight.unflatten(0, (groups // merged, merged, -1))[:, :, :, None]  # [G', merged, out, 1, in, kh, kw]
     diagonal = torch.eye(merged, dtype=weight.dtype, device=weight.device).view(merged, 1, merged, 1, 1, 1)

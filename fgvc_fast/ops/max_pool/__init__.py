@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgvc_fast.ops._backend import takes_reference
-from fgvc_fast.ops._layout import dense, is_channels_last
+from fgvc_fast.ops._layout import dense, empty_channels_last, is_channels_last
 from fgvc_fast.ops._registration import Context, differentiate, fused_op, save_tensors, saved_tensors
 
 
@@ -18,20 +18,15 @@ def max_pool(x: Tensor) -> Tensor:
     return max_pool_forward(dense(x))[0]
 
 
-def _empty(like: Tensor, height: int, width: int) -> Tensor:
-    shape = (*like.shape[:2], height, width)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
 @fused_op(toolkit=None)
 def max_pool_forward(x: Tensor) -> tuple[Tensor, Tensor]:
-    out = _empty(x, (x.shape[2] + 1) // 2, (x.shape[3] + 1) // 2)
+    out = empty_channels_last(x, (*x.shape[:2], (x.shape[2] + 1) // 2, (x.shape[3] + 1) // 2))
     return out, torch.empty_like(out, dtype=torch.uint8)
 
 
 @fused_op(toolkit=None)
 def max_pool_backward(grad: Tensor, winners: Tensor, height: int, width: int) -> Tensor:
-    return _empty(grad, height, width)
+    return empty_channels_last(grad, (*grad.shape[:2], height, width))
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
