@@ -26,7 +26,7 @@ def has_kernel(dtype: torch.dtype) -> bool:
 
 def _is_usual(x: Any, weight: Tensor) -> bool:
     """Whether these are ordinary CPU tensors. Quantised weights and dispatch modes know only torch's ops."""
-    if _backend.is_exported(x) or not (x.is_cpu and weight.is_cpu and type(weight) in PLAIN_TYPES):
+    if _backend.is_exported(x) or not (type(weight) in PLAIN_TYPES and x.is_cpu and weight.is_cpu):
         return False
     return torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack()
 
