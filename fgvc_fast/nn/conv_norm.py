@@ -72,8 +72,7 @@ def conv_norm(
         x = x if attention is None else attention(x)
         x = x if residual is None else x + residual
     elif inferring and gate is None and _is_plain_conv(conv) and can_fold(conv, x):
-        scale = norm.weight.float() * torch.rsqrt(norm.running_var.float() + norm.eps)
-        x = folded(conv, x, scale, (norm.bias - scale * norm.running_mean).float(), residual, relu)
+        x = folded(conv, norm, x, residual, relu)
     else:
         x = ops.fused_batch_norm(
             run_layer(conv, x),

@@ -1,4 +1,7 @@
 // A convolution, and the gradient of its input, which is a convolution too.
+#include <cmath>
+#include <string>
+
 #include "kernels/cpu/filters.h"
 
 namespace fgvc::FGVC_ISA {
@@ -15,12 +18,27 @@ struct Output {
   const T* residual;
   float floor;
 
-  explicit Output(Out out, In given_scale = {}, In given_shift = {}, In given_residual = {}, bool relu = false)
+  explicit Output(Out out, In bias = {}, In given_residual = {}, bool relu = false)
       : maps(out),
-        scale(given_scale ? read_all(given_scale) : Scratch(maps.channels, 1)),
-        shift(given_shift ? read_all(given_shift) : Scratch(maps.channels, 0)),
+        scale(maps.channels, 1),
+        shift(bias ? read_all(bias) : Scratch(maps.channels, 0)),
         residual(given_residual.as<T>()),
         floor(relu ? 0 : -kInfinity) {}
+
+  // Takes in a BatchNorm with fixed statistics. In Python, these few operations would cost 2% of a ResNet's inference.
+  void normalise(In gamma, In beta, In mean, In variance, float eps) {
+    for (const Tensor* each : {&gamma, &beta, &mean, &variance}) {
+      if (each->numel() == maps.channels) continue;
+      throw std::invalid_argument("a norm after " + std::to_string(maps.channels) + " channels has " +
+                                  std::to_string(each->numel()));
+    }
+    const Scratch gammas = read_all(gamma), betas = read_all(beta), means = read_all(mean),
+                  variances = read_all(variance);
+    for (int64_t c = 0; c < maps.channels; ++c) {
+      scale[c] = gammas[c] * (1 / std::sqrt(variances[c] + eps));
+      shift[c] = betas[c] - scale[c] * means[c] + scale[c] * shift[c];
+    }
+  }
 
   // A function that writes the kWidth channels from `column` on to a pixel, unless that is null.
   FGVC_INLINE auto writer(int64_t column) const {
@@ -220,13 +238,14 @@ void convolve_tiles(const Maps<T>& source, const Filters<T>& filters, const Outp
 
 }  // namespace
 
-void conv2d_folded(In x, In weight, In scale, In shift, In residual, int64_t stride, int64_t padding, int64_t dilation,
-                   bool relu, Out out) {
+void conv2d_folded(In x, In weight, In bias, In gamma, In beta, In mean, In variance, float eps, In residual,
+                   int64_t stride, int64_t padding, int64_t dilation, bool relu, Out out) {
   const Window window{weight.sizes[2], weight.sizes[3], stride, padding, dilation};
   visit_elements(x, [&]<class T>(T) {
     const Maps<T> source(x);
     const Filters<T> filters(weight, window, false);
-    const Output<T> output(out, scale, shift, residual, relu);
+    Output<T> output(out, bias, residual, relu);
+    if (gamma) output.normalise(gamma, beta, mean, variance, eps);
     if (window.suits_winograd()) return convolve_tiles(source, filters, output);
     std::vector<Tap> taps;
     window.for_taps([&](int64_t tap, int64_t down, int64_t across) { taps.push_back({tap, {down, across, stride}}); });
@@ -235,7 +254,7 @@ void conv2d_folded(In x, In weight, In scale, In shift, In residual, int64_t str
 }
 
 void conv2d_forward(In x, In weight, In bias, int64_t stride, int64_t padding, int64_t dilation, Out out) {
-  conv2d_folded(x, weight, {}, bias, {}, stride, padding, dilation, false, out);
+  conv2d_folded(x, weight, bias, {}, {}, {}, {}, 0, {}, stride, padding, dilation, false, out);
 }
 
 void conv2d_input_gradient(In grad, In x, In weight, int64_t stride, int64_t padding, int64_t dilation, Out grad_x) {

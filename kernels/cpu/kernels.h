@@ -29,8 +29,8 @@ using Out = const Tensor&;
   KERNEL(bilinear_pool_backward,                                                                                       \
          (In grad, In x, In y, In out, In squared_norms, bool needs_x, bool needs_y, Out grad_x, Out grad_y))          \
   KERNEL(conv2d_forward, (In x, In weight, In bias, int64_t stride, int64_t padding, int64_t dilation, Out out))       \
-  KERNEL(conv2d_folded, (In x, In weight, In scale, In shift, In residual, int64_t stride, int64_t padding,            \
-                         int64_t dilation, bool relu, Out out))                                                        \
+  KERNEL(conv2d_folded, (In x, In weight, In bias, In gamma, In beta, In mean, In variance, float eps, In residual,    \
+                         int64_t stride, int64_t padding, int64_t dilation, bool relu, Out out))                       \
   KERNEL(conv2d_input_gradient,                                                                                        \
          (In grad, In x, In weight, int64_t stride, int64_t padding, int64_t dilation, Out grad_x))                    \
   KERNEL(conv2d_weight_gradient,                                                                                       \

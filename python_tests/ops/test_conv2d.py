@@ -118,14 +118,19 @@ def test_the_folded_form_is_right_and_keeps_nan_in_its_place(name, adds, dtype):
     shape, outputs, taps, *movement = LAYERS[name]
     conv, x = torch.nn.Conv2d(shape[1], outputs, taps, *movement).requires_grad_(False), maps(*shape, dtype=dtype)
     x[1, 3, 2, 2] = torch.nan
-    scale, shift, plain = torch.randn(outputs), torch.randn(outputs), conv(x.float())
+    norm = torch.nn.BatchNorm2d(outputs, eps=0.1).eval().requires_grad_(False)
+    for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        vector.uniform_(0.5, 1.5)
+    plain = norm(conv(x.float()))
     residual = torch.randn(plain.shape).to(dtype) if adds else None
-    expected = (plain * scale[:, None, None] + shift[:, None, None] + (residual if adds else 0)).relu()
-    actual = folded(conv.to(dtype), x, scale, shift, residual, relu=True)
+    expected = (plain + (residual if adds else 0)).relu()
+    actual = folded(conv.to(dtype), norm, x, residual, relu=True)
     tolerance = 1e-5 if dtype is torch.float32 else 5e-2
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
     with pytest.raises(ValueError, match="residual must have shape"):
-        folded(conv, x, scale, shift, plain[:1], relu=True)
+        folded(conv, norm, x, plain[:1], relu=True)
+    with pytest.raises(ValueError, match=f"after {outputs} channels has 16"):
+        folded(conv, torch.nn.BatchNorm2d(16).requires_grad_(False), x, None, relu=True)
 
 
 def test_autocast_casts_the_maps_and_keeps_the_weights_gradient_in_float32():
@@ -209,8 +214,8 @@ def test_linear_runs_as_a_convolution(dtype):
 
 def test_registration_passes_opcheck():
     call, tensors = case(LAYERS["strided"])
-    conv, scale = torch.nn.Conv2d(32, 32, 1).requires_grad_(False), torch.ones(32)
-    calls = kernels_in(lambda: (run(call, tensors), folded(conv, tensors[0], scale, scale, None, True)))
+    layers = torch.nn.Sequential(torch.nn.Conv2d(32, 32, 1), torch.nn.BatchNorm2d(32)).requires_grad_(False)
+    calls = kernels_in(lambda: (run(call, tensors), folded(*layers, tensors[0], None, True)))
     assert len(calls) == 4
     for index, (op, arguments) in enumerate(calls):
         leaves = [a.detach().requires_grad_(index == 0) if isinstance(a, torch.Tensor) else a for a in arguments]

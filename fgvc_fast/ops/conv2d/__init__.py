@@ -113,19 +113,16 @@ def can_fold(conv: torch.nn.Conv2d, x: Tensor) -> bool:
     )
 
 
-def folded(
-    conv: torch.nn.Conv2d, x: Tensor, scale: Tensor, shift: Tensor, residual: Tensor | None, relu: bool
-) -> Tensor:
-    """ReLU(conv(x)·scale + shift + residual) in one pass, for float32 [C] `scale` and `shift`. It has no gradient."""
-    x = _cast(x, _dtype_of(x))
-    shift = shift if conv.bias is None else shift + scale * conv.bias.float()
+def folded(conv: torch.nn.Conv2d, norm: Any, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    """ReLU(norm(conv(x)) + residual) in one pass, for a BatchNorm in eval mode. It has no gradient."""
+    x, weight = _cast(x, _dtype_of(x)), conv.weight
     residual = None if residual is None else _cast(residual, x.dtype)
-    movement = _movement(x, conv.weight, conv.stride, conv.padding, conv.dilation, conv.groups)
+    vectors = (conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    affine = [None if each is None else each.float().contiguous() for each in vectors]
+    movement = _movement(x, weight, conv.stride, conv.padding, conv.dilation, conv.groups)
     if movement is None:
-        out = onednn.folded(conv, x, scale, shift, residual)
+        out = onednn.folded(conv, x, affine, norm.eps, residual)
         return out.relu_() if relu else out
-    shape = kernels.result_shape(x, conv.weight, *movement)
-    check_tensor("the norm's weight", scale, shape[1:2], beside=x)
     if residual is not None:
-        check_tensor("residual", residual, shape, beside=x)
-    return kernels.conv2d_folded(x, dense(conv.weight, channels_last=True), scale, shift, residual, *movement, relu)
+        check_tensor("residual", residual, kernels.result_shape(x, weight, *movement), beside=x)
+    return kernels.conv2d_folded(x, dense(weight, channels_last=True), *affine, norm.eps, residual, *movement, relu)

@@ -1,5 +1,7 @@
 """How to get the most from torch's own CPU convolution, for the shapes that our kernel leaves to it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,8 +26,11 @@ def widened(weight: Tensor, groups: int) -> tuple[Tensor, int]:
     return (blocks * diagonal).flatten(0, 2).flatten(1, 2), groups // merged
 
 
-def folded(conv: torch.nn.Conv2d, x: Tensor, scale: Tensor, shift: Tensor, residual: Tensor | None) -> Tensor:
-    """conv(x)·scale + shift + residual, less the layer's bias. Not the ReLU: oneDNN's would turn NaN into 0."""
+def folded(conv: torch.nn.Conv2d, x: Tensor, affine: list[Any], eps: float, residual: Tensor | None) -> Tensor:
+    """norm(conv(x)) + residual. Not the ReLU: oneDNN's would turn NaN into 0."""
+    bias, gamma, beta, mean, variance = affine
+    scale = gamma * torch.rsqrt(variance + eps)
+    shift = beta - scale * (mean if bias is None else mean - bias)
     weight, groups = widened((conv.weight * scale[:, None, None, None]).to(x.dtype), conv.groups)
     arguments = (weight, shift.to(x.dtype), conv.padding, conv.stride, conv.dilation, groups)
     if residual is None or residual.shape[2:] == (1, 1):  # torch 2.11 cannot fuse a residual of one position
