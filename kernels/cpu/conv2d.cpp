@@ -65,26 +65,27 @@ struct Lattice {
 };
 
 struct Tap {
-  int64_t plane;
+  int64_t number;
   Lattice source;
 };
 
-// target = Σ over the taps of source · filters[plane], at every place of the target's lattice.
+// target = Σ over the taps of source · weight[tap], at every place of the target's lattice.
 template <class T>
-void correlate(const Maps<T>& source, const std::vector<Tap>& taps, const Filters<T>& filters, const Output<T>& out,
+void correlate(const Maps<T>& source, const std::vector<Tap>& taps, const Weight& weight, const Output<T>& out,
                const Lattice target) {
   const Grid grid{source.batch, ceil_div(out.maps.height - target.top, target.step),
                   ceil_div(out.maps.width - target.left, target.step)};
-  const int64_t strips = ceil_div(grid.size(), kRows), count = taps.size(), depth = count * filters.words;
+  const int64_t strips = ceil_div(grid.size(), kRows), count = taps.size(),
+                depth = count * weight.depth() / kPerWord<T>;
   const Parts blocks =
-      parts_of_at_most(kBlockBytes / (4 * kWidth * std::max<int64_t>(depth, 1)), filters.columns / kWidth);
+      parts_of_at_most(kBlockBytes / (4 * kWidth * std::max<int64_t>(depth, 1)), weight.columns() / kWidth);
 
   struct Pixels {
     std::vector<Rows> sources;  // for each tap
     T* targets[kRows];
   };
-  const auto multiply_strips = [&](int64_t block, int64_t begin, int64_t end) __attribute__((flatten)) {
-    const int64_t first = blocks.begin(block) * kWidth, last = blocks.end(block) * kWidth;
+  const auto multiply_strips = [&](const Filters<T>& filters, int64_t first, int64_t last, int64_t begin,
+                                   int64_t end) __attribute__((flatten)) {
     Upcoming upcoming;
     Place place = grid[begin * kRows];
     const auto find_next = [&](Pixels& pixels) {
@@ -111,7 +112,7 @@ void correlate(const Maps<T>& source, const std::vector<Tap>& taps, const Filter
       for (int64_t column = first; column < last; column += kWidth) {
         Sums sums = {};
         for (int64_t t = 0; t < count; ++t) {
-          accumulate<T, 1>(sums, pixels.sources[t], filters.panel(taps[t].plane, column), filters.words, upcoming);
+          accumulate<T, 1>(sums, pixels.sources[t], filters.panel(t, column), filters.words, upcoming);
         }
         const auto write = out.writer(column);
 #pragma GCC unroll 16
@@ -120,8 +121,13 @@ void correlate(const Maps<T>& source, const std::vector<Tap>& taps, const Filter
     }
   };
   parallel_for(blocks.parts * strips, kRows * kWidth * (1 + depth / 16), [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin / std::max<int64_t>(strips, 1); block * strips < end; ++block) {
-      multiply_strips(block, std::max<int64_t>(begin - block * strips, 0), std::min(end - block * strips, strips));
+    Filters<T> filters(weight, count, blocks.longest() * kWidth);  // each thread packs its own, straight into its cache
+    for (int64_t block = begin / strips; block * strips < end; ++block) {
+      const int64_t first = blocks.begin(block) * kWidth, last = blocks.end(block) * kWidth;
+      filters.select(first, last);
+      for (int64_t t = 0; t < count; ++t) filters.pack_tap(t, taps[t].number);
+      multiply_strips(filters, first, last, std::max<int64_t>(begin - block * strips, 0),
+                      std::min(end - block * strips, strips));
     }
   });
 }
@@ -161,7 +167,7 @@ class Chunk {
     for (int p = 0; p < winograd::kPlanes; ++p) {
       upcoming.clear();
       const int next = (p + 1) % winograd::kPlanes;
-      upcoming.add(filters_.panel(next, next ? first : last % filters_.columns), (last - first) * words);
+      upcoming.add(filters_.panel(next, next ? first : last % out_.maps.channels), (last - first) * words);
       upcoming.add(patches_ + next * plane_size_, count_ * words);
       announce_pixels(upcoming, count_ * p / winograd::kPlanes, count_ * (p + 1) / winograd::kPlanes, first, last);
       upcoming.spread_over(count_ / kRows * (last - first) / kWidth * words);
@@ -204,7 +210,7 @@ class Chunk {
     Place tile = tiles_[first_ + begin], later = tiles_[first_ + count_ + begin];
     for (int64_t i = begin; i < end; ++i, ++tile, ++later) {
       for (const T* pixel : targets(tile)) out_.announce(upcoming, pixel, first, last);
-      for (int y = 1; y <= 2 && last == filters_.columns; ++y) {
+      for (int y = 1; y <= 2 && last == out_.maps.channels; ++y) {
         upcoming.add(source_.find(later.image, 2 * later.y + y, 2 * later.x), 2 * source_.channels);
       }
     }
@@ -221,9 +227,12 @@ class Chunk {
 };
 
 template <class T>
-void convolve_tiles(const Maps<T>& source, const Filters<T>& filters, const Output<T>& out) {
+void convolve_tiles(const Maps<T>& source, const Weight& weight, const Output<T>& out) {
+  Filters<T> filters(weight, winograd::kPlanes, weight.columns());
+  filters.select(0, weight.columns());
+  filters.pack_winograd();
   const int64_t strips = ceil_div(winograd::tiles_of(source).size(), kRows);
-  const Parts blocks = parts_of_at_most(kBlockColumns / kWidth, filters.columns / kWidth);
+  const Parts blocks = parts_of_at_most(kBlockColumns / kWidth, weight.columns() / kWidth);
   const Parts chunks = parts_of_at_most(std::min(kChunkTiles / kRows, strips * blocks.parts / thread_limit), strips);
   parallel_for(chunks.parts * blocks.parts, kRows * kWidth * filters.words, [&](int64_t begin, int64_t end) {
     Chunk<T> chunk(source, filters, out, chunks.longest(), blocks.longest());
@@ -243,7 +252,7 @@ void conv2d_folded(In x, In weight, In bias, In gamma, In beta, In mean, In vari
   const Window window{weight.sizes[2], weight.sizes[3], stride, padding, dilation};
   visit_elements(x, [&]<class T>(T) {
     const Maps<T> source(x);
-    const Filters<T> filters(weight, window, false);
+    const Weight filters{weight, window, false};
     Output<T> output(out, bias, residual, relu);
     if (gamma) output.normalise(gamma, beta, mean, variance, eps);
     if (window.suits_winograd()) return convolve_tiles(source, filters, output);
@@ -261,7 +270,7 @@ void conv2d_input_gradient(In grad, In x, In weight, int64_t stride, int64_t pad
   const Window window{weight.sizes[2], weight.sizes[3], stride, padding, dilation};
   visit_elements(x, [&]<class T>(T) {
     const Maps<T> source(grad);
-    const Filters<T> filters(weight, window, true);
+    const Weight filters{weight, window, true};
     const Output<T> output(grad_x);
     if (window.suits_winograd()) return convolve_tiles(source, filters, output);
     // Pixels a whole stride apart were seen by the same taps, so no product is spent on the others.
