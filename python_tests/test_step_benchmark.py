@@ -30,10 +30,10 @@ def test_the_literal_models_have_our_losses_and_gradients(name, tiny):
 
 def test_a_record_has_every_figure(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda module, **_: module)
-    monkeypatch.setattr(measure.machine, "matrix_rate", lambda *_: 1.0)
     monkeypatch.setattr(measure, "has_kernel", lambda _: False)
     settings = {"model": "plain", "backbone": "resnet18", "image_size": 32, "batch_size": 2, "device": "cpu"}
     record = measure.measure(settings)
+    report.set_floors([record], 1.0)
     assert record["inference"]["floor"] == pytest.approx(2 * 2 * 1.82e9 / 49, rel=0.02)  # 1.82 GMAC at 224 pixels
     assert 2.9 < record["training"]["floor"] / record["inference"]["floor"] < 3
     assert list(record["training"]["phases"]) == ["forward", "backward", "optimizer"]

@@ -44,6 +44,7 @@ def main(
     keep_freed_memory()
     precision = str(Runtime.choose(TrainConfig(device=device)).dtype).removeprefix("torch.")
     header = {"format_version": FORMAT_VERSION, "seed": 0, **machine.describe(device, (precision,))}
+    rates = header["operations_per_second"]
     print(describe_machine(header), report.HEADERS["training"], sep="\n\n")
     records: list[dict[str, Any]] = []
     for name in models or fgvc_fast.list_models():
@@ -52,6 +53,9 @@ def main(
         record = measure(settings | {"options": PAPER_OPTIONS.get(name, {}), "device": device}, check_only)
         if not check_only:
             records.append(record)
+            machine.matrix_rate.cache_clear()  # a ceiling, so a busy moment must not set it
+            rates[precision] = max(rates[precision], machine.matrix_rate(device, getattr(torch, precision)))
+            report.set_floors(records, rates[precision])
             print(report.row(record, "training"), flush=True)
             if output:
                 write_results(output, header, records)

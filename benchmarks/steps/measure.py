@@ -171,5 +171,5 @@ def measure(settings: dict[str, Any], check_only: bool = False) -> dict[str, Any
                 record[mode]["phases"] = _phases(calls["ours"], device)
     if not check_only:
         for mode, operations in _operations(sides["ours"]).items():
-            record[mode]["floor"] = operations / machine.matrix_rate(device, runtime.dtype)
+            record[mode]["operations"] = operations
     return record

@@ -14,6 +14,12 @@ HEADERS = {
 }
 
 
+def set_floors(records: list[Record], operations_per_second: float) -> None:
+    for record in records:
+        for mode in HEADERS:
+            record[mode]["floor"] = record[mode]["operations"] / operations_per_second
+
+
 def speed_up(record: Record, mode: str, baseline: str) -> float:
     seconds = record[mode]["seconds"]
     return seconds[baseline][1] / seconds["ours"][1]
