@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 def layers() -> list[Layer]:
-    """Each stage of ResNet-50 for 4 images of 448 pixels and for one of 224, and shapes that no tuning saw."""
+    """Each stage of ResNet-50 for 4 images of 448 pixels and for one of 224, and seven other shapes."""
     found = []
     for (batch, size), width in itertools.product(((4, 448), (1, 224)), (64, 128, 256, 512)):
         side, wide = 16 * size // width, 4 * width
@@ -48,14 +48,14 @@ def layers() -> list[Layer]:
         ]
         if width > 64:
             found += [Layer(batch, width, width, 2 * side, 3, 2), Layer(batch, 2 * width, wide, 2 * side, 1, 2)]
-    unseen = [
+    others = [
         (32, 96, 160, 19, 3),
         (3, 32, 32, 150, 3),
         (7, 640, 320, 9, 3),
         (16, 384, 1536, 14, 1),
         (5, 32, 192, 75, 1),
     ]
-    return found + [Layer(*shape) for shape in [*unseen, (8, 192, 384, 28, 1, 2), (6, 96, 224, 45, 5, 2)]]
+    return found + [Layer(*shape) for shape in [*others, (8, 192, 384, 28, 1, 2), (6, 96, 224, 45, 5, 2)]]
 
 
 def _as_product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:

@@ -10,9 +10,8 @@ class Conv2d(nn.Conv2d):
     """`torch.nn.Conv2d` through `ops.conv2d`, with the same arguments and weights."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # TorchScript cannot compile our routes
             return convolve(self, input)
-        # TorchScript skips only a whole branch
         return self._conv_forward(input, self.weight, self.bias)
 
 
